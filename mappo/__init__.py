@@ -1,0 +1,1 @@
+"""Multi-agent PPO in pure PyTorch."""

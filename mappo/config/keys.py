@@ -1,0 +1,160 @@
+"""Every key: its type, default, range and one line of help, written once."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from mappo.config.section import Section
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Globs = dict[str, list[str]]
+
+
+def key(default: Any, text: str) -> Any:
+    return Field(default=default, description=text)
+
+
+class EnvKeys(Section):
+    id: str | None = key(
+        None, "mappo/spread, a PettingZoo, vmas/ or Gymnasium id, module:callable, file.py:callable"
+    )
+    kwargs: dict[str, Any] = key({}, "Passed to the environment's constructor")
+    reward: Literal["individual", "team"] = key(
+        "individual", "Learn from one's own reward, or from the team's mean, also after death"
+    )
+    teams: Globs | None = key(None, "{name: [glob, ...]} for env.reward=team; null is one team")
+    time_limit: Literal["bootstrap", "terminal"] = key(
+        "bootstrap", "Value what would follow a time limit, or take it as the task's true end"
+    )
+    max_steps: Count | None = key(
+        None, "Cut episodes at this step; an ending reported at this step counts as a time limit"
+    )
+    capacity: Count | None = key(
+        None, "Slots per kind of agent, for an environment that does not list its possible agents"
+    )
+    metrics: list[str] = key([], "Keys of the environment's infos to log, as info/KEY")
+    timeout_seconds: Positive = key(60.0, "A worker's environment that takes longer has hung")
+
+
+class RolloutKeys(Section):
+    envs: Count | Auto = key("auto", "Environments stepped together, per rank")
+    length: Count | Auto = key("auto", "Steps of each environment per update")
+    workers: Annotated[int, Field(ge=0)] | Auto = key(
+        "auto", "Processes for Python environments; 0 steps them in the main process"
+    )
+
+
+class ModelKeys(Section):
+    hidden: Annotated[list[Count], Field(min_length=1)] = key([64, 64], "Widths of the layers")
+    activation: Literal["relu", "tanh"] = key("relu", "After each hidden layer")
+    layer_norm: bool = key(False, "Layer norm after each hidden layer and after the memory")
+    input_norm: bool = key(False, "Layer norm on the input, if it is wider than two numbers")
+    orthogonal: bool = key(True, "Orthogonal initial weights; false keeps torch's own")
+    head_gain: Positive = key(0.01, "Scale of the policy head's initial weights")
+    log_std: Annotated[float, Field(ge=-5, le=2)] = key(
+        -0.5, "Initial log standard deviation of Box actions, where the bounds are -1 and 1"
+    )
+    normalize_observations: bool = key(True, "Standardise Box inputs by running statistics")
+    memory: Literal["none", "gru", "lstm"] = key("none", "Memory of actor and critic")
+    memory_size: Count = key(64, "Width of the memory")
+    chunk: Count = key(10, "Steps that a gradient flows back through a memory")
+    agent_id: bool | Auto = key(
+        "auto", "Give the actor a one-hot of its slot; auto does for groups of 2 to 8 agents"
+    )
+    previous_action: bool = key(False, "Give the actor its previous action")
+    previous_reward: bool = key(False, "Give the actor its reward since its previous action")
+    encoder: str | None = key(None, "Your own encoder, as module:Class or file.py:Class")
+    actor: str | None = key(None, "Your own whole actor, as module:Class or file.py:Class")
+    critic: str | None = key(None, "Your own whole critic, as module:Class or file.py:Class")
+
+
+class CriticKeys(Section):
+    input: Literal["auto", "state", "observations", "local"] = key(
+        "auto", "The environment's state(), everyone's observations, or one's own (IPPO)"
+    )
+    pool: Literal["auto", "none", "mean", "attention"] = key(
+        "auto", "Pool observations over agents instead of joining them; auto does past 8 agents"
+    )
+    own_observation: bool | Auto = key(
+        "auto", "Give each value its agent's own observation; auto does if the input may lack it"
+    )
+    actions: bool = key(False, "Each agent's value also sees the other agents' current actions")
+
+
+class PPOKeys(Section):
+    lr: Positive = key(1e-3, "Adam's learning rate at the start")
+    critic_lr: Positive | None = key(None, "The critic's learning rate; null takes ppo.lr")
+    lr_schedule: Literal["linear", "cosine", "constant"] = key(
+        "linear", "How the learning rate falls over schedule_steps"
+    )
+    lr_final: Annotated[float, Field(gt=0, le=1)] = key(
+        0.02, "The share of the learning rate that is left when its schedule ends"
+    )
+    gamma: Fraction = key(0.99, "Discount per decision")
+    gae_lambda: Fraction = key(0.9, "GAE's trade of bias (0) against variance (1)")
+    epochs: Count = key(4, "Passes over each rollout")
+    minibatches: Count = key(4, "Optimiser steps per epoch")
+    clip: Positive = key(0.2, "How far the probability ratio may move from 1")
+    entropy: NonNegative = key(0.01, "Weight of the entropy bonus")
+    entropy_final: NonNegative | None = key(
+        None, "The entropy weight moves linearly to this over schedule_steps; null holds it"
+    )
+    target_kl: Positive | None = key(
+        None, "A group's actor stops after an epoch whose KL exceeds this; null runs every epoch"
+    )
+    kl_penalty: NonNegative = key(0.0, "Initial weight of RLlib's adaptive KL penalty; 0 is off")
+    kl_penalty_target: Positive = key(0.01, "The KL that the penalty's weight adapts towards")
+    value_clip: Positive | None = key(None, "Clip a value's change, in normalised units")
+    huber_delta: Positive | None = key(10.0, "Huber value loss; null is half the squared error")
+    normalize_values: bool = key(True, "Standardise value targets by running statistics")
+    normalize_advantages: bool = key(True, "Standardise advantages over a group's acting rows")
+    max_grad_norm: Positive | None = key(10.0, "Clip each network's gradient to this norm")
+    adam_eps: Positive = key(1e-5, "Adam's epsilon")
+    block_steps: Count | Auto = key(
+        "auto", "Environment steps per backward pass; a larger minibatch adds up its blocks"
+    )
+
+
+class CheckpointKeys(Section):
+    every_seconds: NonNegative = key(120.0, "Time between checkpoints; 0 saves every update")
+    keep: Annotated[int, Field(ge=2)] = key(3, "Newest checkpoints to keep, beside the best")
+
+
+class EvalKeys(Section):
+    every_steps: Count | None = key(None, "Evaluate this often and at the end; null never does")
+    episodes: Count = key(32, "Whole episodes per evaluation")
+    sample: bool = key(False, "Sample actions instead of playing greedily")
+    video: bool = key(False, "Put one episode of each evaluation in TensorBoard")
+
+
+class Config(Section):
+    """The settings of one run. `Config.load("spread", "ppo.lr=1e-3")` reads the command's words."""
+
+    steps: Count = key(1_000_000, "Environment steps to train for, over all ranks")
+    schedule_steps: Count | None = key(None, "The horizon of every schedule; null takes steps")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | Auto = key(
+        "auto", "Seeds the weights, the sampling and the environments; auto draws one"
+    )
+    device: str = key("auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one")
+    threads: Annotated[int, Field(ge=1, le=1024)] | Auto = key("auto", "Torch's CPU threads")
+    name: str | None = key(None, "Names the run folder; null takes the environment's name")
+    run_dir: str | None = key(None, "The run folder; null takes the next free runs/NAME-N")
+    init_from: str | None = key(None, "A run or checkpoint whose weights this new run starts from")
+    groups: Literal["auto", "shared", "separate"] | Globs = key(
+        "auto", "Who shares an actor; auto joins agents with equal spaces and names but a number"
+    )
+    fixed: dict[str, str] = key(
+        {}, "fixed.GROUP is not trained and plays as: random, a run folder, or module:callable"
+    )
+    trust: bool = key(False, "Let a run named under fixed import the model code that it names")
+    env: EnvKeys = Field(default_factory=EnvKeys)
+    rollout: RolloutKeys = Field(default_factory=RolloutKeys)
+    model: ModelKeys = Field(default_factory=ModelKeys)
+    critic: CriticKeys = Field(default_factory=CriticKeys)
+    ppo: PPOKeys = Field(default_factory=PPOKeys)
+    checkpoint: CheckpointKeys = Field(default_factory=CheckpointKeys)
+    eval: EvalKeys = Field(default_factory=EvalKeys)

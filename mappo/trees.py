@@ -1,0 +1,51 @@
+"""Trees: tensors nested in dicts, tuples and frozen records."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+Tree: TypeAlias = Any
+"""A tensor, or a dict or tuple of trees, nested as its Gymnasium space is."""
+
+Path: TypeAlias = tuple[Any, ...]
+T = TypeVar("T")
+
+
+def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
+    """Apply `function` to each leaf, and to the leaves at the same place in `others`.
+
+    `None` stands for an absent part and stays `None`.
+    """
+    node: Any = tree
+    if node is None:
+        return tree
+    if isinstance(node, dict):
+        node = {k: tree_map(function, v, *[o[k] for o in others]) for k, v in node.items()}
+    elif isinstance(node, tuple):
+        node = tuple(tree_map(function, *parts) for parts in zip(node, *others, strict=True))
+    elif hasattr(node, "__dataclass_fields__"):
+        node = type(node)(**tree_map(function, vars(node), *[vars(o) for o in others]))
+    else:
+        node = function(node, *others)
+    return node
+
+
+def tree_items(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf with its path."""
+    if hasattr(tree, "__dataclass_fields__"):
+        tree = vars(tree)
+    if isinstance(tree, dict | tuple):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from tree_items(child, (*path, key))
+    elif tree is not None:
+        yield path, tree
+
+
+def tree_get(tree: Tree, path: Path) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def path_name(root: str, path: Path) -> str:
+    """A path as a user would index it: `observation['radar'][2]`."""
+    return root + "".join(f"[{key!r}]" for key in path)
