@@ -1,0 +1,149 @@
+"""Who shares an actor: agents sorted into groups."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from gymnasium import Space
+
+from mappo.errors import UsageError
+from mappo.spaces import leaves
+from mappo.spec import AgentID, EnvSpec, GroupSpec
+from mappo.trees import path_name
+
+
+def stem(agent: AgentID) -> str:
+    """The agent's name apart from its last number, fit to name a group."""
+    name = re.sub(r"[\W_]*\d+(?=\D*$)", "", str(agent))
+    return _plain(name)
+
+
+def auto_groups(spaces: Mapping[AgentID, tuple[Space, Space]]) -> dict[str, GroupSpec]:
+    """Join the agents that have one stem and the same observation and action space."""
+    singles = [GroupSpec((agent,), *pair) for agent, pair in spaces.items()]
+    return _by_likeness(singles, same_stem=True)
+
+
+def assign_groups(spec: EnvSpec, rule: str | Mapping[str, list[str]]) -> EnvSpec:
+    """The environment's agents, grouped by the `groups` key."""
+    singles = [replace(g, agents=(agent,)) for g in spec.groups.values() for agent in g.agents]
+    if rule == "separate":
+        groups: dict[str, GroupSpec] = {}
+        for single in singles:
+            groups[_free_name(_plain(str(single.agents[0])), groups)] = single
+    elif isinstance(rule, str):
+        groups = _by_likeness(singles, same_stem=rule == "auto")
+    else:
+        member = match_globs([single.agents[0] for single in singles], rule, "groups")
+        groups = {}
+        for name in rule:
+            if not re.fullmatch(r"[\w-]+", name):
+                raise UsageError(f"groups: name {name!r} with letters, digits, _ and - only.")
+            groups[name] = _joined(name, [s for s in singles if member[s.agents[0]] == name])
+    return replace(spec, groups=groups)
+
+
+def match_globs(
+    agents: Iterable[AgentID], globs: Mapping[str, list[str]], key: str
+) -> dict[AgentID, str]:
+    """The one name whose globs match each agent."""
+    found = {
+        agent: [
+            name
+            for name, patterns in globs.items()
+            if any(str(agent) == p or fnmatchcase(str(agent), p) for p in patterns)
+        ]
+        for agent in agents
+    }
+    for name, patterns in globs.items():
+        if not any(name in names for names in found.values()):
+            raise UsageError(
+                f"{key}.{name}={patterns} matches no agent. The agents are {listing(found)}."
+            )
+    for agent, names in found.items():
+        if len(names) != 1:
+            where = " and ".join(names) or "nothing"
+            raise UsageError(
+                f"{key}: agent {agent!r} matches {where}. Give globs that match each agent once."
+            )
+    return {agent: names[0] for agent, names in found.items()}
+
+
+def listing(agents: Iterable[AgentID], most: int = 6) -> str:
+    names = [repr(agent) for agent in agents]
+    if len(names) > most:
+        return f"{', '.join(names[: most - 2])} ... {names[-1]} ({len(names)} in all)"
+    return ", ".join(names)
+
+
+def difference(one: GroupSpec, other: GroupSpec) -> str | None:
+    """Where two groups' spaces first differ, or None if they are the same."""
+    for root, mine, theirs in (
+        ("observation", one.observation_space, other.observation_space),
+        ("action", one.action_space, other.action_space),
+    ):
+        if mine is theirs:
+            continue
+        a, b = ({leaf.path: leaf.space for leaf in leaves(space)} for space in (mine, theirs))
+        for path in a | b:
+            if a.get(path) != b.get(path):
+                return (
+                    f"{path_name(root, path)} is {a.get(path, 'absent')} for {one.agents[0]!r} "
+                    f"and {b.get(path, 'absent')} for {other.agents[0]!r}"
+                )
+    return None
+
+
+def _by_likeness(singles: list[GroupSpec], same_stem: bool) -> dict[str, GroupSpec]:
+    kinds: list[tuple[str, list[GroupSpec]]] = []
+    for single in singles:
+        name = stem(single.agents[0])
+        for other, members in kinds:
+            if (name == other or not same_stem) and difference(members[0], single) is None:
+                members.append(single)
+                break
+        else:
+            _check_spaces(single)
+            kinds.append((name, [single]))
+    groups: dict[str, GroupSpec] = {}
+    for _, members in kinds:
+        stems = {stem(member.agents[0]) for member in members}
+        name = _free_name(stems.pop() if len(stems) == 1 else "agent", groups)
+        groups[name] = _joined(name, members)
+    return groups
+
+
+def _check_spaces(single: GroupSpec) -> None:
+    for root, space in (("observation", single.observation_space), ("action", single.action_space)):
+        name = f"agent {single.agents[0]!r}, {root}"
+        if not sum(leaf.size for leaf in leaves(space, name)):
+            raise UsageError(f"{name}: the space {space} is empty. Give it at least one entry.")
+
+
+def _joined(name: str, members: list[GroupSpec]) -> GroupSpec:
+    for member in members[1:]:
+        if problem := difference(members[0], member):
+            raise UsageError(
+                f"Group {name!r} shares one actor, so its agents need the same spaces, but "
+                f"{problem}. Put them in different groups."
+            )
+    return replace(
+        members[0],
+        agents=tuple(member.agents[0] for member in members),
+        masked=any(member.masked for member in members),
+        anonymous=any(member.anonymous for member in members),
+    )
+
+
+def _plain(name: str) -> str:
+    """Group names appear in dotted keys, metric names and file names."""
+    return re.sub(r"[^\w-]+", "_", name).strip("_-") or "agent"
+
+
+def _free_name(name: str, taken: Mapping[str, object]) -> str:
+    suffix, free = 1, name
+    while free in taken:
+        suffix += 1
+        free = f"{name}_{suffix}"
+    return free
