@@ -1,0 +1,128 @@
+"""The batched protocol for tasks whose episodes all start and end on the same step."""
+
+from abc import ABC, abstractmethod
+from zlib import crc32
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from mappo.errors import UsageError
+from mappo.spec import EnvSpec, GroupSpec, Outcome, Slots, TimeStep, View
+from mappo.trees import Tree, tree_map
+from mappo_envs.arguments import count
+
+
+def team(name: str, size: int, observation_space: Space, action_space: Space) -> GroupSpec:
+    """The agents `name_0`, `name_1` and so on."""
+    return GroupSpec(tuple(f"{name}_{i}" for i in range(size)), observation_space, action_space)
+
+
+class Lockstep(ABC):
+    """Keeps the clock, the masks and the random stream, so that a task only has its rules.
+
+    A task writes into tensors that last as long as it does, so the records that point to them are
+    built once. The clock is a Python int, so no step has to ask the device whether it is the last.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        num_envs: int,
+        device: torch.device | str,
+        *,
+        length: int,
+        observation: dict[str, Tree],  # [B, A, ...] per group, written by `_observe`
+        state: Tree = None,  # [B, ...] written by `_observe`
+        variables: dict[str, Tensor],  # all that a resume needs, beside the clock and the stream
+        terminates: bool = False,  # whether the last step is the task's true end, or a time limit
+        metrics: dict[str, Tensor] | None = None,  # [B] each, written by `_advance`
+    ) -> None:
+        self.spec = spec
+        self.num_envs = count("num_envs", num_envs)
+        self.length = length
+        self.clock = 0  # steps taken in this episode
+        self.generator = torch.Generator(device)
+        self.reward = {  # [B, A] per group, written by `_advance`
+            name: torch.zeros(num_envs, len(group.agents), dtype=torch.float32, device=device)
+            for name, group in spec.groups.items()
+        }
+        self._variables = variables
+        self._terminates = terminates
+
+        def mask(group: str, value: bool) -> Tensor:
+            return torch.full_like(self.reward[group], value, dtype=torch.bool)
+
+        def time_step(last: bool) -> TimeStep:
+            slots = {g: Slots.everyone(observation[g], mask(g, last)) for g in spec.groups}
+            ended, cut = last and terminates, last and not terminates
+            outcomes = {
+                g: Outcome(self.reward[g], mask(g, ended), mask(g, cut), mask(g, False))
+                for g in spec.groups
+            }
+            first = torch.full((num_envs,), last, device=device)
+            return TimeStep(View(slots, first, state), outcomes, metrics=metrics or {})
+
+        self._ordinary, self._last = time_step(last=False), time_step(last=True)
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Draw new episodes from `generator`."""
+
+    @abstractmethod
+    def _advance(self, actions: dict[str, Tree]) -> None:
+        """Apply the actions and write `reward`. The clock already counts this step."""
+
+    @abstractmethod
+    def _observe(self) -> None:
+        """Write the observations and the state."""
+
+    @abstractmethod
+    def render(self) -> np.ndarray:
+        """Environment 0 as uint8 `[H, W, 3]`."""
+
+    def reset(self, seed: int) -> View:
+        self.generator.manual_seed(int(seed))
+        self._restart()
+        return self._last.view
+
+    def step(self, actions: dict[str, Tree]) -> TimeStep:
+        self.clock += 1
+        self._advance(actions)
+        self._observe()
+        if self.clock < self.length:
+            return self._ordinary
+        final = None if self._terminates else tree_map(torch.clone, self._ordinary.view)
+        self._restart()
+        return TimeStep(self._last.view, self._last.outcomes, final, self._last.metrics)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        saved = {name: tensor.clone() for name, tensor in self._variables.items()}
+        return saved | {"clock": torch.tensor(self.clock), "generator": self.generator.get_state()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self._variables.items():
+            found = tuple(state[name].shape) if name in state else "absent"
+            if found != tuple(tensor.shape):
+                raise UsageError(
+                    f"The saved task's {name} is {found}, but this task's is {tuple(tensor.shape)}."
+                    " Build it with the same arguments and number of environments."
+                )
+        for name, tensor in self._variables.items():
+            tensor.copy_(state[name])
+        self.clock = int(state["clock"])
+        stream = state["generator"].cpu().clone()
+        if stream.shape == self.generator.get_state().shape:
+            self.generator.set_state(stream)
+        else:  # Saved on another kind of device, whose stream this one cannot continue.
+            self.generator.manual_seed(crc32(bytes(stream.tolist())))
+        self._observe()
+
+    def close(self) -> None:  # noqa: B027
+        """There is nothing to release."""
+
+    def _restart(self) -> None:
+        self.clock = 0
+        self._start()
+        self._observe()

@@ -1,0 +1,176 @@
+"""The physics and the spaces that the particle tasks share, step for step those of mpe2.
+
+The environment axis `B` comes last, so that every operation runs over long contiguous rows.
+`A` counts agents and `L` landmarks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
+from torch.nn import functional
+
+from mappo.spec import EnvSpec, GroupSpec
+from mappo_envs.arguments import count, flag
+from mappo_envs.canvas import Canvas, Colour
+
+TIME_STEP = 0.1
+DAMPING = 0.25
+CONTACT_FORCE = 100.0
+CONTACT_MARGIN = 0.001
+MOVES = 5  # stay, left, right, down, up
+
+
+@dataclass(frozen=True)
+class Body:
+    radius: float
+    colour: Colour
+    solid: bool = False  # pushes other solid bodies away
+    acceleration: float = 5.0  # of an agent; landmarks never move
+    max_speed: float = inf
+    spawn: float = 1.0  # each coordinate starts within this of 0
+
+
+class World:
+    """Agents and landmarks in `B` environments.
+
+    Either all agents are solid or none is, and so for landmarks. Each agent's *neighbours* are the
+    landmarks and then the other agents, which is the order that observations list them in.
+    """
+
+    def __init__(
+        self,
+        agents: Sequence[Body],
+        landmarks: Sequence[Body],
+        num_envs: int,
+        device: torch.device | str,
+        float64: bool,
+    ) -> None:
+        dtype = torch.float64 if flag("float64", float64) else torch.float32
+        A, L, B = len(agents), len(landmarks), count("num_envs", num_envs)
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(*shape, B, dtype=dtype, device=device)
+
+        def constant(values: Sequence[float]) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=device).view(-1, 1, 1)
+
+        self.bodies = [*agents, *landmarks]
+        self.position = zeros(A + L, 2)
+        self.agent_position, self.landmark_position = self.position.split([A, L])
+        self.velocity = zeros(A, 2)
+        self.offset = zeros(A, L + A - 1, 2)  # of each neighbour, as seen from each agent
+        self.distance = zeros(A, L + A - 1)
+        self.landmark_offset, self.agent_offset = self.offset.split([L, A - 1], 1)
+        self.landmark_distance, self.agent_distance = self.distance.split([L, A - 1], 1)
+
+        neighbours = [[*range(A, A + L), *range(i), *range(i + 1, A)] for i in range(A)]
+        self._neighbours = torch.tensor(neighbours, device=device).flatten()
+        self._dx, self._dy = self.offset.unbind(2)
+        self._spawn = constant([body.spawn for body in self.bodies])
+        self._acceleration = constant([agent.acceleration for agent in agents])
+        self._directions = constant([0, 0, -1, 0, 1, 0, 0, -1, 0, 1]).view(MOVES, 2)
+        speeds = [agent.max_speed for agent in agents]
+        self._max_speed = constant(speeds) if min(speeds) < inf else None
+
+        radius = constant([body.radius for body in self.bodies])
+        touching = radius[:A] + radius[self._neighbours].view(A, -1, 1)
+        solid = slice(0 if L and landmarks[0].solid else L, None)
+        self._collides = agents[0].solid
+        self._solid = touching[:, solid], self.offset[:, solid], self.distance[:, solid]
+
+    def variables(self) -> dict[str, Tensor]:
+        """All that a resume needs."""
+        names = ("position", "velocity", "offset", "distance")
+        return {name: getattr(self, name) for name in names}
+
+    def scatter(self, generator: torch.Generator) -> None:
+        """Put every body somewhere at random, at rest."""
+        self.position.uniform_(-1, 1, generator=generator).mul_(self._spawn)
+        self.velocity.zero_()
+        self.measure()
+
+    def steer(self, action: Tensor) -> Tensor:
+        """The direction `[A, 2, B]` of discrete moves `[B, A]` or continuous ones `[B, A, 5]`."""
+        if action.ndim == 2:
+            return functional.embedding(action.long(), self._directions).permute(1, 2, 0)
+        return (action[..., 2:MOVES:2] - action[..., 1:MOVES:2]).permute(1, 2, 0)
+
+    def step(self, direction: Tensor) -> None:
+        """Bodies move with their old velocity, so an action shows in positions one step later."""
+        self.agent_position.add_(self.velocity, alpha=TIME_STEP)
+        self.velocity.mul_(1 - DAMPING).addcmul_(direction, self._acceleration, value=TIME_STEP)
+        if self._collides:
+            self.velocity.sub_(self._overlap(), alpha=CONTACT_FORCE * TIME_STEP)
+        if self._max_speed is not None:
+            speed = self.velocity.square().sum(1, keepdim=True).sqrt_()
+            self.velocity.mul_((self._max_speed / speed).clamp_(max=1))
+        self.measure()
+
+    def measure(self) -> None:
+        """Bring `offset` and `distance` up to date with `position`."""
+        torch.index_select(self.position, 0, self._neighbours, out=self.offset.flatten(0, 1))
+        self.offset.sub_(self.agent_position.unsqueeze(1))
+        torch.mul(self._dx, self._dx, out=self.distance).addcmul_(self._dy, self._dy).sqrt_()
+
+    def draw(self) -> Canvas:
+        """Environment 0. The picture widens when an agent leaves the arena."""
+        points, agents = self.position[..., 0].tolist(), len(self.velocity)
+        canvas = Canvas(max(1.3, 0.2 + float(np.abs(points).max())))
+        corners = [(-1, -1), (1, -1), (1, 1), (-1, 1)]
+        for i, corner in enumerate(corners):
+            canvas.line(corners[i - 1], corner, (222, 224, 226), opacity=1)
+        for point, body in zip(points[agents:], self.bodies[agents:], strict=True):
+            canvas.disc(point, body.radius, body.colour)
+        for point, body in zip(points[:agents], self.bodies[:agents], strict=True):
+            canvas.disc(point, body.radius, body.colour, opacity=0.55)
+            canvas.ring(point, body.radius, body.colour)
+        return canvas
+
+    def _overlap(self) -> Tensor:
+        """How deep, and towards where, each agent sits in its solid neighbours: `[A, 2, B]`."""
+        touching, offset, distance = self._solid
+        depth = touching - distance
+        # The softplus of the depth, in units of the margin. Torch's own is several times slower
+        # here, since bodies that are far apart send it through denormal numbers.
+        soft = (depth / CONTACT_MARGIN).clamp_(-40, 40).exp_().add_(1).log_().mul_(CONTACT_MARGIN)
+        weight = torch.maximum(soft, depth).div_(distance.clamp(min=1e-12))
+        return (offset * weight.unsqueeze(2)).sum(1)
+
+
+class Observations:
+    """Every agent's observation, end to end. That is the state, and each group is a view of it."""
+
+    def __init__(self, groups: dict[str, GroupSpec], world: World) -> None:
+        shapes = [(len(g.agents), *(g.observation_space.shape or ())) for g in groups.values()]
+        widths = [agents * features for agents, features in shapes]
+        self.spec = EnvSpec(groups, state_space=vector(sum(widths)))
+        self._rows = world.position.new_zeros(sum(widths), world.position.shape[-1])
+        self.state = torch.zeros_like(
+            self._rows.T, dtype=torch.float32, memory_format=torch.contiguous_format
+        )
+        self.groups: dict[str, Tensor] = {}  # [B, A, features], for the trainer to read
+        self.rows: dict[str, Tensor] = {}  # [A, features, B], for the task to write
+        parts = zip(self._rows.split(widths), self.state.split(widths, 1), strict=True)
+        for name, shape, (rows, columns) in zip(groups, shapes, parts, strict=True):
+            self.rows[name] = rows.unflatten(0, shape)
+            self.groups[name] = columns.unflatten(1, shape)
+
+    def publish(self) -> None:
+        """Show in `state` and `groups` what was written to `rows`."""
+        self.state.copy_(self._rows.T)
+
+
+def vector(width: int) -> Box:
+    return Box(-inf, inf, (width,), np.float32)
+
+
+def action_space(continuous: bool, moves: int = MOVES, words: int = 0) -> Box | Discrete:
+    """One of the moves with one of the words, or a strength for each move and then each word."""
+    if flag("continuous_actions", continuous):
+        return Box(0, 1, (moves + words,), np.float32)
+    return Discrete(max(moves, 1) * max(words, 1))

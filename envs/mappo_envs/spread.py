@@ -1,0 +1,89 @@
+"""mpe2's simple_spread."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mappo_envs.arguments import count, count_or_none, fraction
+from mappo_envs.canvas import BLUE, GREY
+from mappo_envs.lockstep import Lockstep, team
+from mappo_envs.particles import Body, Observations, World, action_space, vector
+
+AGENT = Body(0.15, BLUE, solid=True)
+LANDMARK = Body(0.05, GREY)
+
+
+class Spread(Lockstep):
+    """N agents cover N landmarks without bumping into each other.
+
+    An agent sees its velocity and position, then where the landmarks and the other agents are. With
+    a neighbour limit it sees that many, nearest first. The zeros at the end are mpe2's messages.
+    """
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        device: torch.device | str = "cpu",
+        *,
+        N: int = 3,
+        local_ratio: float = 0.5,
+        max_cycles: int = 25,
+        continuous_actions: bool = False,
+        num_agent_neighbors: int | None = None,
+        num_landmark_neighbors: int | None = None,
+        float64: bool = False,
+    ) -> None:
+        N = count("N", N)
+        self._local_ratio = fraction("local_ratio", local_ratio)
+        self._agent_limit = count_or_none("num_agent_neighbors", num_agent_neighbors)
+        self._landmark_limit = count_or_none("num_landmark_neighbors", num_landmark_neighbors)
+        landmarks, others = self._landmark_limit or N, self._agent_limit or N - 1
+        widths = [2, 2, 2 * landmarks, 2 * others, 2 * others]
+
+        self.world = World([AGENT] * N, [LANDMARK] * N, num_envs, device, float64)
+        agents = team("agent", N, vector(sum(widths)), action_space(continuous_actions))
+        self._seen = Observations({"agent": agents}, self.world)
+        self._velocity, self._position, *rest = self._seen.rows["agent"].split(widths, 1)
+        self._landmarks = rest[0].unflatten(1, (landmarks, 2))[:, :N]
+        self._others = rest[1].unflatten(1, (others, 2))[:, : N - 1]
+        super().__init__(
+            self._seen.spec,
+            num_envs,
+            device,
+            length=count("max_cycles", max_cycles),
+            observation=self._seen.groups,
+            state=self._seen.state,
+            variables=self.world.variables(),
+        )
+
+    def render(self) -> np.ndarray:
+        return self.world.draw().pixels()
+
+    def _start(self) -> None:
+        self.world.scatter(self.generator)
+
+    def _advance(self, actions: dict[str, Tensor]) -> None:
+        world = self.world
+        world.step(world.steer(actions["agent"]))
+        uncovered = world.landmark_distance.amin(0).sum(0)  # [B]
+        bumps = world.agent_distance.clone().lt_(2 * AGENT.radius).sum(1)  # [A, B]
+        reward = bumps.mul_(-self._local_ratio).sub_(uncovered, alpha=1 - self._local_ratio)
+        self.reward["agent"].copy_(reward.T)
+
+    def _observe(self) -> None:
+        world = self.world
+        self._velocity.copy_(world.velocity)
+        self._position.copy_(world.agent_position)
+        self._landmarks.copy_(
+            _nearest(world.landmark_offset, world.landmark_distance, self._landmark_limit)
+        )
+        self._others.copy_(_nearest(world.agent_offset, world.agent_distance, self._agent_limit))
+        self._seen.publish()
+
+
+def _nearest(offset: Tensor, distance: Tensor, limit: int | None) -> Tensor:
+    """Up to `limit` of the offsets `[A, neighbours, 2, B]`, nearest first; or all, as they are."""
+    if limit is None:
+        return offset
+    order = distance.topk(min(limit, distance.shape[1]), dim=1, largest=False).indices
+    return offset.gather(1, order.unsqueeze(2).expand(-1, -1, 2, -1))
