@@ -1,5 +1,7 @@
 """The settings of a run. Nothing here imports torch, so that `--help` answers at once."""
 
-from mappo.config.keys import Config
+from mappo.config.keys import Config, parse_overrides
+from mappo.config.reference import KeyRow, key_help, key_table
+from mappo.config.sources import presets
 
-__all__ = ["Config"]
+__all__ = ["Config", "KeyRow", "key_help", "key_table", "parse_overrides", "presets"]

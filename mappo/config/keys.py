@@ -1,10 +1,18 @@
 """Every key: its type, default, range and one line of help, written once."""
 
+import os
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
-from mappo.config.section import Section
+from mappo.config import documents, sources
+from mappo.config.kinds import Syntax
+from mappo.config.overrides import read_overrides
+from mappo.config.section import Section, keys_of
+from mappo.config.settings import apply, read_settings
+from mappo.errors import UsageError
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1)]
@@ -12,6 +20,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Globs = dict[str, list[str]]
+Device = Annotated[str, Syntax(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", "auto, cpu, cuda or cuda:N")]
 
 
 def key(default: Any, text: str) -> Any:
@@ -139,7 +148,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] | Auto = key(
         "auto", "Seeds the weights, the sampling and the environments; auto draws one"
     )
-    device: str = key("auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one")
+    device: Device = key("auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one")
     threads: Annotated[int, Field(ge=1, le=1024)] | Auto = key("auto", "Torch's CPU threads")
     name: str | None = key(None, "Names the run folder; null takes the environment's name")
     run_dir: str | None = key(None, "The run folder; null takes the next free runs/NAME-N")
@@ -158,3 +167,43 @@ class Config(Section):
     ppo: PPOKeys = Field(default_factory=PPOKeys)
     checkpoint: CheckpointKeys = Field(default_factory=CheckpointKeys)
     eval: EvalKeys = Field(default_factory=EvalKeys)
+
+    def __init__(self, /, **values: Any) -> None:
+        """Takes keys, sections as dicts, and dotted keys: `Config(steps=5e6, ppo={"lr": 1e-3})`."""
+        tree = apply(read_settings(values, keys_of(type(self))), {})
+        try:
+            super().__init__(**tree)
+        except ValidationError as error:  # from a validator, which may look at several keys
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"]))
+            message = problem["msg"].removeprefix("Value error, ")
+            raise UsageError(f"{where}: {message}" if where else message) from None
+
+    @classmethod
+    def load(cls, *words: str | os.PathLike[str]) -> "Config":
+        """An optional preset, file or run folder, and then overrides such as `ppo.lr=1e-3`."""
+        return cls(**sources.load(words, keys_of(cls)))
+
+    def replace(self, *changes: str | Mapping[str, Any]) -> "Config":
+        """A copy with some keys changed, by override words or by mappings of dotted keys."""
+        keys, settings = keys_of(type(self)), []
+        for are_words, run in groupby(changes, lambda change: not isinstance(change, Mapping)):
+            parts: list[Any] = list(run)
+            if are_words:
+                settings += read_overrides(parts, keys)
+            else:
+                settings += [setting for part in parts for setting in read_settings(part, keys)]
+        return type(self)(**sources.override(self.model_dump(exclude_unset=True), settings))
+
+    def to_yaml(self) -> str:
+        """Every key, as text that `load` reads back to an equal config. Save it as UTF-8."""
+        return documents.write(self.model_dump())
+
+
+def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
+    """Override words as checked values by dotted key, which `Config.replace` takes."""
+    values: dict[str, Any] = {}
+    for setting in read_overrides(words, keys_of(Config)):
+        values = {k: v for k, v in values.items() if not f"{k}.".startswith(f"{setting.name}.")}
+        values[setting.name] = setting.value
+    return values

@@ -1,0 +1,144 @@
+"""From keys and values as they were given to checked settings, or to a message that helps."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel
+
+from mappo.config.documents import Block
+from mappo.config.foreign import FOREIGN
+from mappo.config.kinds import Anything, Kind, Mismatch, Word, entry_kind, options
+from mappo.config.scalars import Bare, is_null
+from mappo.config.section import Key
+from mappo.errors import UsageError
+
+Keys: TypeAlias = Mapping[str, Key]
+
+
+@dataclass(frozen=True)
+class Setting:
+    path: tuple[str, ...]  # a key, or an entry of one, such as env.kwargs.N
+    value: Any
+    line: int | None = None
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+
+def read_settings(given: Mapping[Any, Any], keys: Keys, file: str | None = None) -> list[Setting]:
+    """Check a mapping of sections, keys and dotted keys, in which nothing may be set twice."""
+    settings = sorted(_walk(given, keys, (), file), key=lambda setting: len(setting.path))
+    seen: dict[tuple[str, ...], Setting] = {}
+    for setting in settings:
+        for end in range(1, len(setting.path) + 1):
+            if other := seen.get(setting.path[:end]):
+                first, second = sorted([other.line or 0, setting.line or 0])
+                also = f", first on line {first}" if file else ""
+                raise _error(f"{other.name} is given twice{also}. Keep one.", file, second)
+        if setting.value != {}:
+            seen[setting.path] = setting
+    return settings
+
+
+def apply(settings: Iterable[Setting], tree: dict[str, Any]) -> dict[str, Any]:
+    """Write settings into nested dicts. Each takes the place of whatever stood at its path."""
+    for setting in settings:
+        node = tree
+        for name in setting.path[:-1]:
+            if not isinstance(node.get(name), dict):
+                node[name] = {}
+            node = node[name]
+        node[setting.path[-1]] = setting.value
+    return tree
+
+
+def find(parts: Iterable[str], keys: Keys) -> tuple[tuple[str, ...], Kind | None]:
+    """A dotted name's path in our spelling, and its kind if it is a key or an entry of one."""
+    path: tuple[str, ...] = ()
+    kind: Kind | None = None
+    for part in parts:
+        if kind is None:
+            path += (part.strip().lower().replace("-", "_"),)
+            kind = keys[name].kind if (name := ".".join(path)) in keys else None
+        else:
+            path += (part,)
+            kind = entry_kind(kind) if part else None
+    return path, kind
+
+
+def _walk(
+    given: Mapping[Any, Any], keys: Keys, section: tuple[str, ...], file: str | None
+) -> Iterator[Setting]:
+    for name, value in given.items():
+        line = given.lines[name] if isinstance(given, Block) else None
+        if isinstance(value, BaseModel):
+            value = value.model_dump(exclude_unset=True)
+        path, kind = find([*section, *str(name).split(".")], keys)
+        inside = [key for key in keys if key.startswith(".".join(path) + ".")]
+        if kind is not None:
+            entry = entry_kind(kind)
+            if file and entry and isinstance(value, Block) and value and ".".join(path) in keys:
+                # Entry by entry, so that each has its line and dotted entries can stand beside it.
+                for part, item in value.items():
+                    yield _checked(
+                        Setting((*path, str(part)), item, value.lines[part]), entry, file
+                    )
+            else:
+                yield _checked(Setting(path, value, line), kind, file)
+        elif not inside:
+            raise _error(_unknown(path, value, keys), file, line)
+        elif isinstance(value, Mapping):
+            yield from _walk(value, keys, path, file)
+        elif not is_null(value):
+            problem = f"{'.'.join(path)} is a section, but was given {_shown(value)}. "
+            raise _error(problem + f"Set its keys, such as {inside[0]}.", file, line)
+
+
+def _checked(setting: Setting, kind: Kind, file: str | None) -> Setting:
+    try:
+        return Setting(setting.path, kind.read(setting.value), setting.line)
+    except Mismatch:
+        problem = f"{setting.name} must be {kind}, but is {_shown(setting.value)}."
+        words = [option.word for option in options(kind) if isinstance(option, Word)]
+        if close := get_close_matches(str(setting.value)[:40].lower(), words, 1):
+            problem += f" Did you mean {close[0]}?"
+        elif isinstance(kind, Anything) or isinstance(entry_kind(kind), Anything):
+            problem += " For other objects, give the trainer a function that makes the environment."
+        raise _error(problem, file, setting.line) from None
+
+
+def _unknown(path: tuple[str, ...], value: Any, keys: Keys) -> str:
+    name = ".".join(path)
+    problem = f"Unknown key {name[:80] or repr(name)}."
+    inner = [str(part).lower() for part in value] if isinstance(value, Mapping) else []
+    if foreign := [FOREIGN[part] for part in (*path, *inner) if part in FOREIGN]:
+        return f"{problem} {foreign[0]}"
+    if owners := [key for key in keys if name.startswith(key + ".")]:
+        return f"{problem} {owners[0]} takes {keys[owners[0]].kind}."
+    last = {key: key.rpartition(".")[2] for key in keys}
+    sections = {key.partition(".")[0] for key in keys}
+    alike = get_close_matches(path[-1][:80], last.values(), 1)
+    close = (
+        [key for key in keys if last[key] == path[-1]]
+        or get_close_matches(name[:80], {*keys, *sections}, 1, cutoff=0.75)
+        or [key for key in keys if last[key] in alike]
+        or get_close_matches(name[:80], {*keys, *sections}, 1)
+    )
+    advice = f"Did you mean {' or '.join(close)}?" if close else "`mappo train --help` lists them."
+    if path[0] == "env" and len(path) == 2 and path[1] not in last.values():
+        advice += " Arguments of the environment go under env.kwargs."
+    return f"{problem} {advice}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Bare) and len(value) <= 60 and value.isprintable():
+        return value or "empty"
+    return reprlib.repr(dict(value) if isinstance(value, Block) else value)
+
+
+def _error(problem: str, file: str | None, line: int | None) -> UsageError:
+    return UsageError(f"{file}, line {line}: {problem}" if file else problem)
