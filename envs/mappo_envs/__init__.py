@@ -3,8 +3,20 @@
 from collections.abc import Callable
 
 from mappo.spec import BatchedEnv
+from mappo_envs.navigation import Navigation
+from mappo_envs.recall import Recall
+from mappo_envs.reference import Reference
+from mappo_envs.speaker_listener import SpeakerListener
 from mappo_envs.spread import Spread
+from mappo_envs.tag import Tag
 
-TASKS: dict[str, Callable[..., BatchedEnv]] = {"spread": Spread}
+TASKS: dict[str, Callable[..., BatchedEnv]] = {
+    "spread": Spread,
+    "reference": Reference,
+    "speaker_listener": SpeakerListener,
+    "tag": Tag,
+    "navigation": Navigation,
+    "recall": Recall,
+}
 
-__all__ = ["TASKS", "Spread"]
+__all__ = ["TASKS", "Navigation", "Recall", "Reference", "SpeakerListener", "Spread", "Tag"]

@@ -40,7 +40,7 @@ class Lockstep(ABC):
         metrics: dict[str, Tensor] | None = None,  # [B] each, written by `_advance`
     ) -> None:
         self.spec = spec
-        self.num_envs = count("num_envs", num_envs)
+        self.num_envs = num_envs = count("num_envs", num_envs)
         self.length = length
         self.clock = 0  # steps taken in this episode
         self.generator = torch.Generator(device)
@@ -89,8 +89,9 @@ class Lockstep(ABC):
 
     def step(self, actions: dict[str, Tree]) -> TimeStep:
         self.clock += 1
-        self._advance(actions)
-        self._observe()
+        with torch.inference_mode():  # spares each small operation autograd's bookkeeping
+            self._advance(actions)
+            self._observe()
         if self.clock < self.length:
             return self._ordinary
         final = None if self._terminates else tree_map(torch.clone, self._ordinary.view)

@@ -53,24 +53,23 @@ class World:
         dtype = torch.float64 if flag("float64", float64) else torch.float32
         A, L, B = len(agents), len(landmarks), count("num_envs", num_envs)
 
-        def zeros(*shape: int) -> Tensor:
-            return torch.zeros(*shape, B, dtype=dtype, device=device)
-
         def constant(values: Sequence[float]) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=device).view(-1, 1, 1)
 
         self.bodies = [*agents, *landmarks]
-        self.position = zeros(A + L, 2)
+        self.position = torch.zeros(A + L, 2, B, dtype=dtype, device=device)
         self.agent_position, self.landmark_position = self.position.split([A, L])
-        self.velocity = zeros(A, 2)
-        self.offset = zeros(A, L + A - 1, 2)  # of each neighbour, as seen from each agent
-        self.distance = zeros(A, L + A - 1)
+        self.velocity = self.zeros(A, 2)
+        self.offset = self.zeros(A, L + A - 1, 2)  # of each neighbour, as seen from each agent
+        self.distance = self.zeros(A, L + A - 1)
         self.landmark_offset, self.agent_offset = self.offset.split([L, A - 1], 1)
         self.landmark_distance, self.agent_distance = self.distance.split([L, A - 1], 1)
 
         neighbours = [[*range(A, A + L), *range(i), *range(i + 1, A)] for i in range(A)]
         self._neighbours = torch.tensor(neighbours, device=device).flatten()
+        # Views that every step needs. Making one costs as much as a small operation.
         self._dx, self._dy = self.offset.unbind(2)
+        self._pairs, self._origin = self.offset.flatten(0, 1), self.agent_position.unsqueeze(1)
         self._spawn = constant([body.spawn for body in self.bodies])
         self._acceleration = constant([agent.acceleration for agent in agents])
         self._directions = constant([0, 0, -1, 0, 1, 0, 0, -1, 0, 1]).view(MOVES, 2)
@@ -78,10 +77,14 @@ class World:
         self._max_speed = constant(speeds) if min(speeds) < inf else None
 
         radius = constant([body.radius for body in self.bodies])
-        touching = radius[:A] + radius[self._neighbours].view(A, -1, 1)
+        touching = radius[:A] + radius[self._neighbours].view(A, -1, 1)  # [A, neighbours, 1]
         solid = slice(0 if L and landmarks[0].solid else L, None)
         self._collides = agents[0].solid
-        self._solid = touching[:, solid], self.offset[:, solid], self.distance[:, solid]
+        self._solid = touching[:, solid, None], self.offset[:, solid], self.distance[:, solid, None]
+
+    def zeros(self, *shape: int) -> Tensor:
+        """A new tensor of shape `[*shape, B]`."""
+        return self.position.new_zeros(*shape, self.position.shape[-1])
 
     def variables(self) -> dict[str, Tensor]:
         """All that a resume needs."""
@@ -97,13 +100,14 @@ class World:
     def steer(self, action: Tensor) -> Tensor:
         """The direction `[A, 2, B]` of discrete moves `[B, A]` or continuous ones `[B, A, 5]`."""
         if action.ndim == 2:
-            return functional.embedding(action.long(), self._directions).permute(1, 2, 0)
+            return torch.embedding(self._directions, action.long()).permute(1, 2, 0)
         return (action[..., 2:MOVES:2] - action[..., 1:MOVES:2]).permute(1, 2, 0)
 
     def step(self, direction: Tensor) -> None:
         """Bodies move with their old velocity, so an action shows in positions one step later."""
         self.agent_position.add_(self.velocity, alpha=TIME_STEP)
-        self.velocity.mul_(1 - DAMPING).addcmul_(direction, self._acceleration, value=TIME_STEP)
+        self.velocity.sub_(self.velocity, alpha=DAMPING)
+        self.velocity.addcmul_(direction, self._acceleration, value=TIME_STEP)
         if self._collides:
             self.velocity.sub_(self._overlap(), alpha=CONTACT_FORCE * TIME_STEP)
         if self._max_speed is not None:
@@ -113,8 +117,8 @@ class World:
 
     def measure(self) -> None:
         """Bring `offset` and `distance` up to date with `position`."""
-        torch.index_select(self.position, 0, self._neighbours, out=self.offset.flatten(0, 1))
-        self.offset.sub_(self.agent_position.unsqueeze(1))
+        torch.index_select(self.position, 0, self._neighbours, out=self._pairs)
+        self.offset.sub_(self._origin)
         torch.mul(self._dx, self._dx, out=self.distance).addcmul_(self._dy, self._dy).sqrt_()
 
     def draw(self) -> Canvas:
@@ -134,12 +138,11 @@ class World:
     def _overlap(self) -> Tensor:
         """How deep, and towards where, each agent sits in its solid neighbours: `[A, 2, B]`."""
         touching, offset, distance = self._solid
-        depth = touching - distance
-        # The softplus of the depth, in units of the margin. Torch's own is several times slower
-        # here, since bodies that are far apart send it through denormal numbers.
-        soft = (depth / CONTACT_MARGIN).clamp_(-40, 40).exp_().add_(1).log_().mul_(CONTACT_MARGIN)
-        weight = torch.maximum(soft, depth).div_(distance.clamp(min=1e-12))
-        return (offset * weight.unsqueeze(2)).sum(1)
+        # Without the floor, bodies far apart would send the softplus through denormal numbers,
+        # which are slow. The force that it leaves between them is 2e-10.
+        depth = (touching - distance).clamp_(min=-20 * CONTACT_MARGIN)
+        weight = functional.softplus(depth, 1 / CONTACT_MARGIN).div_(distance.clamp(min=1e-12))
+        return (offset * weight).sum(1)
 
 
 class Observations:
@@ -149,10 +152,9 @@ class Observations:
         shapes = [(len(g.agents), *(g.observation_space.shape or ())) for g in groups.values()]
         widths = [agents * features for agents, features in shapes]
         self.spec = EnvSpec(groups, state_space=vector(sum(widths)))
-        self._rows = world.position.new_zeros(sum(widths), world.position.shape[-1])
-        self.state = torch.zeros_like(
-            self._rows.T, dtype=torch.float32, memory_format=torch.contiguous_format
-        )
+        self._rows = world.zeros(sum(widths))
+        self._columns = self._rows.T
+        self.state = self._rows.new_zeros(self._columns.shape, dtype=torch.float32)
         self.groups: dict[str, Tensor] = {}  # [B, A, features], for the trainer to read
         self.rows: dict[str, Tensor] = {}  # [A, features, B], for the task to write
         parts = zip(self._rows.split(widths), self.state.split(widths, 1), strict=True)
@@ -162,7 +164,7 @@ class Observations:
 
     def publish(self) -> None:
         """Show in `state` and `groups` what was written to `rows`."""
-        self.state.copy_(self._rows.T)
+        self.state.copy_(self._columns)
 
 
 def vector(width: int) -> Box:

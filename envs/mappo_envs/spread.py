@@ -41,6 +41,8 @@ class Spread(Lockstep):
         widths = [2, 2, 2 * landmarks, 2 * others, 2 * others]
 
         self.world = World([AGENT] * N, [LANDMARK] * N, num_envs, device, float64)
+        self._touching = self.world.zeros().fill_(2 * AGENT.radius)
+        self._bumped = self.world.zeros(N, N - 1)
         agents = team("agent", N, vector(sum(widths)), action_space(continuous_actions))
         self._seen = Observations({"agent": agents}, self.world)
         self._velocity, self._position, *rest = self._seen.rows["agent"].split(widths, 1)
@@ -66,9 +68,8 @@ class Spread(Lockstep):
         world = self.world
         world.step(world.steer(actions["agent"]))
         uncovered = world.landmark_distance.amin(0).sum(0)  # [B]
-        bumps = world.agent_distance.clone().lt_(2 * AGENT.radius).sum(1)  # [A, B]
-        reward = bumps.mul_(-self._local_ratio).sub_(uncovered, alpha=1 - self._local_ratio)
-        self.reward["agent"].copy_(reward.T)
+        bumps = torch.lt(world.agent_distance, self._touching, out=self._bumped).sum(1)  # [A, B]
+        self.reward["agent"].copy_(uncovered.lerp(bumps, self._local_ratio).neg_().T)
 
     def _observe(self) -> None:
         world = self.world

@@ -1,0 +1,77 @@
+"""A test of memory."""
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
+
+from mappo.spec import EnvSpec
+from mappo_envs.arguments import count
+from mappo_envs.canvas import GREY, Canvas, colour
+from mappo_envs.lockstep import Lockstep, team
+
+
+class Recall(Lockstep):
+    """Each agent is shown a cue once and must name it some steps later; it takes a memory.
+
+    An agent sees its cue, one-hot, at step 0 only, and then a flag that is 1 at step `delay`. That
+    step ends the episode and pays everyone the share of agents whose action is their cue. The best
+    return is 1, and every policy without a memory gets `1 / cues`.
+    """
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        device: torch.device | str = "cpu",
+        *,
+        N: int = 2,
+        cues: int = 4,
+        delay: int = 4,
+    ) -> None:
+        N, num_envs = count("N", N), count("num_envs", num_envs)
+        self._cues, self._delay = count("cues", cues, least=2), count("delay", delay)
+        self.best_return, self.chance_return = 1.0, 1 / self._cues
+        self.cue = torch.zeros(num_envs, N, dtype=torch.long, device=device)
+        self._seen = self.cue.new_zeros(num_envs, N, self._cues + 1, dtype=torch.float32)
+        agents = team("agent", N, Box(0, 1, (self._cues + 1,), np.float32), Discrete(self._cues))
+        super().__init__(
+            EnvSpec({"agent": agents}),
+            num_envs,
+            device,
+            length=self._delay + 1,
+            observation={"agent": self._seen},
+            variables={"cue": self.cue},
+            terminates=True,
+        )
+
+    def render(self) -> np.ndarray:
+        """One cue per agent, solid while the agent sees it, above a row of dots for the steps."""
+        canvas, cues = Canvas(1.0), self.cue[0].tolist()
+        radius = 0.6 / max(len(cues), 3)
+        for x, cue in zip(_row(len(cues)), cues, strict=True):
+            canvas.disc((x, 0.15), radius, colour(cue), opacity=1 if self.clock == 0 else 0.08)
+            canvas.ring((x, 0.15), radius, colour(cue))
+        radius = 0.5 / max(self.length, 12)
+        for step, x in enumerate(_row(self.length)):
+            canvas.disc((x, -0.55), radius, GREY, opacity=1 if step == self.clock else 0.2)
+        return canvas.pixels()
+
+    def _start(self) -> None:
+        self.cue.random_(self._cues, generator=self.generator)
+
+    def _advance(self, actions: dict[str, Tensor]) -> None:
+        if self.clock == self.length:
+            self.reward["agent"].copy_((actions["agent"] == self.cue).float().mean(1, keepdim=True))
+        else:
+            self.reward["agent"].zero_()
+
+    def _observe(self) -> None:
+        self._seen.zero_()
+        if self.clock == 0:
+            self._seen.scatter_(2, self.cue.unsqueeze(2), 1)
+        elif self.clock == self._delay:
+            self._seen[..., -1].fill_(1)
+
+
+def _row(places: int) -> list[float]:
+    return [1.8 * (i + 0.5) / places - 0.9 for i in range(places)]

@@ -1,0 +1,89 @@
+"""mpe2's simple_tag."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mappo_envs.arguments import count
+from mappo_envs.canvas import GREEN, GREY, RED
+from mappo_envs.lockstep import Lockstep, team
+from mappo_envs.particles import Body, Observations, World, action_space, vector
+
+CHASER = Body(0.075, RED, solid=True, acceleration=3.0, max_speed=1.0)
+PREY = Body(0.05, GREEN, solid=True, acceleration=4.0, max_speed=1.3)
+OBSTACLE = Body(0.2, GREY, solid=True, spawn=0.9)
+CATCH = 10.0
+
+
+class Tag(Lockstep):
+    """Slow chasers (adversary) hunt faster prey (agent) around obstacles.
+
+    Each sees its velocity and position, where the obstacles and the other agents are, and the
+    velocities of the prey other than itself.
+    """
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        device: torch.device | str = "cpu",
+        *,
+        num_good: int = 1,
+        num_adversaries: int = 3,
+        num_obstacles: int = 2,
+        max_cycles: int = 25,
+        continuous_actions: bool = False,
+        float64: bool = False,
+    ) -> None:
+        prey = count("num_good", num_good)
+        self._chasers = chasers = count("num_adversaries", num_adversaries)
+        obstacles = count("num_obstacles", num_obstacles, least=0)
+        agents = [CHASER] * chasers + [PREY] * prey
+        self.world = World(agents, [OBSTACLE] * obstacles, num_envs, device, float64)
+        others = [[j for j in range(prey) if j != i] for i in range(prey)]
+        self._other_prey = chasers + torch.tensor(others, dtype=torch.long, device=device)
+
+        width, moves = 2 * (1 + len(agents) + obstacles + prey), action_space(continuous_actions)
+        groups = {
+            "adversary": team("adversary", chasers, vector(width), moves),
+            "agent": team("agent", prey, vector(width - 2), moves),
+        }
+        self._seen = Observations(groups, self.world)
+        super().__init__(
+            self._seen.spec,
+            num_envs,
+            device,
+            length=count("max_cycles", max_cycles),
+            observation=self._seen.groups,
+            state=self._seen.state,
+            variables=self.world.variables(),
+        )
+
+    def render(self) -> np.ndarray:
+        return self.world.draw().pixels()
+
+    def _start(self) -> None:
+        self.world.scatter(self.generator)
+
+    def _advance(self, actions: dict[str, Tensor]) -> None:
+        world, chasers = self.world, self._chasers
+        world.step(world.steer(torch.cat([actions["adversary"], actions["agent"]], 1)))
+        gaps = world.agent_distance[chasers:, :chasers]  # [prey, chasers, B]
+        caught = CATCH * (gaps < CHASER.radius + PREY.radius).sum(1)  # [prey, B]
+        self.reward["adversary"].copy_(caught.sum(0).unsqueeze(1))
+        self.reward["agent"].copy_(-(caught + _straying(world.agent_position[chasers:])).T)
+
+    def _observe(self) -> None:
+        world, chasers = self.world, self._chasers
+        common = torch.cat([world.velocity, world.agent_position, world.offset.flatten(1, 2)], 1)
+        every_prey = world.velocity[chasers:].flatten(0, 1).expand(chasers, -1, -1)
+        other_prey = world.velocity[self._other_prey].flatten(1, 2)
+        torch.cat([common[:chasers], every_prey], 1, out=self._seen.rows["adversary"])
+        torch.cat([common[chasers:], other_prey], 1, out=self._seen.rows["agent"])
+        self._seen.publish()
+
+
+def _straying(position: Tensor) -> Tensor:
+    """What prey at `[prey, 2, B]` pay for being near the arena's edge or beyond it."""
+    away = position.abs()
+    inside, outside = (10 * (away - 0.9)).clamp(min=0), (2 * away - 2).exp().clamp(max=10)
+    return torch.where(away < 1, inside, outside).sum(1)
