@@ -38,6 +38,8 @@ def read_file(path: Path) -> Any:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config.")
     text = re.sub(r"\r+\n?", "\n", _decode(data, path))
+    # Text copied from a web page has no-break spaces in its indentation and after its colons.
+    text = re.sub(r"(?m)^[ \xa0]*([\w.-]+:[ \xa0]*)?", lambda m: m[0].replace("\xa0", " "), text)
     if path.suffix.lower() == ".json":
         text = text.replace("\t", " ")  # JSON allows tabs between values, and YAML does not
     return _Reader(text, str(path), numbered=True).document()
@@ -51,7 +53,7 @@ def read_value(text: str, key: str) -> Any:
 
 
 def write(tree: dict[str, Any]) -> str:
-    return yaml.dump(tree, Dumper=_Writer, sort_keys=False, allow_unicode=True, width=1000)
+    return yaml.dump(tree, Dumper=_Writer, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
 
 
 def _decode(data: bytes, path: Path) -> str:

@@ -35,6 +35,7 @@ class Number:
 
     def __str__(self) -> str:
         limits = " and ".join(f"{_SIGNS[test]} {bound}" for test, bound in self.bounds.items())
+        limits = limits.replace(str(2**63), "2^63")
         return f"{'a whole number' if self.whole else 'a number'} {limits}".strip()
 
     def read(self, value: Any) -> int | float:

@@ -23,7 +23,7 @@ class Key:
 @cache
 def keys_of(section: type[Section]) -> dict[str, Key]:
     """Every key under a section, by its dotted name."""
-    keys = {}
+    keys: dict[str, Key] = {}
     for name, field in section.model_fields.items():
         annotation: Any = field.annotation
         if type(annotation) is type(Section):

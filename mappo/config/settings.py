@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel
 
-from mappo.config.documents import Block
+from mappo.config.documents import MAX_DEPTH, Block
 from mappo.config.foreign import FOREIGN
 from mappo.config.kinds import Anything, Kind, Mismatch, Word, entry_kind, options
 from mappo.config.scalars import Bare, is_null
@@ -78,6 +78,8 @@ def _walk(
         if isinstance(value, BaseModel):
             value = value.model_dump(exclude_unset=True)
         path, kind = find([*section, *str(name).split(".")], keys)
+        if len(path) > MAX_DEPTH:
+            raise _error(f"A key nests deeper than {MAX_DEPTH} levels, the limit.", file, line)
         inside = [key for key in keys if key.startswith(".".join(path) + ".")]
         if kind is not None:
             entry = entry_kind(kind)
@@ -121,12 +123,12 @@ def _unknown(path: tuple[str, ...], value: Any, keys: Keys) -> str:
         return f"{problem} {owners[0]} takes {keys[owners[0]].kind}."
     last = {key: key.rpartition(".")[2] for key in keys}
     sections = {key.partition(".")[0] for key in keys}
-    alike = get_close_matches(path[-1][:80], last.values(), 1)
+    alike = get_close_matches(path[-1][:80], last.values(), 1, cutoff=0.7)
     close = (
         [key for key in keys if last[key] == path[-1]]
         or get_close_matches(name[:80], {*keys, *sections}, 1, cutoff=0.75)
         or [key for key in keys if last[key] in alike]
-        or get_close_matches(name[:80], {*keys, *sections}, 1)
+        or get_close_matches(path[0][:80], sections - {path[0]}, 1, cutoff=0.65)
     )
     advice = f"Did you mean {' or '.join(close)}?" if close else "`mappo train --help` lists them."
     if path[0] == "env" and len(path) == 2 and path[1] not in last.values():
