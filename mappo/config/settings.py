@@ -126,6 +126,7 @@ def _unknown(path: tuple[str, ...], value: Any, keys: Keys) -> str:
     alike = get_close_matches(path[-1][:80], last.values(), 1, cutoff=0.7)
     close = (
         [key for key in keys if last[key] == path[-1]]
+        or [key for key in keys if key.startswith(name + "_")]
         or get_close_matches(name[:80], {*keys, *sections}, 1, cutoff=0.75)
         or [key for key in keys if last[key] in alike]
         or get_close_matches(path[0][:80], sections - {path[0]}, 1, cutoff=0.65)

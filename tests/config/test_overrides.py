@@ -86,6 +86,7 @@ def test_environment_arguments_get_natural_types(text, expected):
         ("ppo.entrpy=0", "Did you mean ppo.entropy?"),
         ("lr=1", "Did you mean ppo.lr?"),
         ("gama=1", "Did you mean ppo.gamma?"),
+        ("checkpoint.every=3", "Did you mean checkpoint.every_seconds?"),
         ("env.N=5", "under env.kwargs"),
         ("env=mappo/tag", "such as env.id"),
         ("env.kwargs={N:5}", "a colon and a space"),
