@@ -1,0 +1,121 @@
+"""Checks that a tensor task returns what its spec promises. They run once, before training."""
+
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from mappo.errors import UsageError
+from mappo.groups import auto_groups
+from mappo.spaces import choices, leaves
+from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
+from mappo.trees import Tree, path_name, tree_get
+
+
+def check_spec(task: Any, envs: int, name: str) -> None:
+    if getattr(task, "num_envs", None) != envs:
+        raise UsageError(
+            f"{name} was built with num_envs={envs}, but its `num_envs` is "
+            f"{getattr(task, 'num_envs', 'missing')}. Keep the number that it is given."
+        )
+    groups = task.spec.groups.values()
+    agents = [agent for group in groups for agent in group.agents]
+    if not groups or not all(group.agents for group in groups) or len(set(agents)) < len(agents):
+        raise UsageError(f"{name}: give each group of the spec some agents, and each agent once.")
+    auto_groups(
+        {group.agents[0]: (group.observation_space, group.action_space) for group in groups}
+    )
+
+
+def check_view(view: Any, spec: EnvSpec, envs: int, device: torch.device, where: str) -> None:
+    _Checker(spec, envs, device, where).view(view, "view")
+
+
+def check_step(step: Any, spec: EnvSpec, envs: int, device: torch.device, where: str) -> None:
+    _Checker(spec, envs, device, where).step(step)
+
+
+class _Checker:
+    def __init__(self, spec: EnvSpec, envs: int, device: torch.device, where: str) -> None:
+        self._spec, self._envs, self._device, self._where = spec, envs, device, where
+
+    def step(self, step: Any) -> None:
+        self._record(step, TimeStep, "its result")
+        self.view(step.view, "view")
+        if step.final is not None:
+            self.view(step.final, "final")
+        self._by_group(step.outcomes, Outcome, "outcomes")
+        for key, group in self._spec.groups.items():
+            outcome, axes = step.outcomes[key], {"B": self._envs, "A": len(group.agents)}
+            self._tensor(outcome.reward, axes, (), torch.float32, f"outcomes[{key!r}].reward")
+            for flag in ("terminated", "truncated", "waits"):
+                name = f"outcomes[{key!r}].{flag}"
+                self._tensor(getattr(outcome, flag), axes, (), torch.bool, name)
+            if step.final is None and (outcome.truncated & ~outcome.terminated).any():
+                raise self._error("final", "the View before the reset, to bootstrap from", "None")
+        for key, values in step.metrics.items():
+            self._tensor(values, {"B": self._envs}, (), None, f"metrics[{key!r}]")
+
+    def view(self, view: Any, root: str) -> None:
+        self._record(view, View, root)
+        self._tensor(view.first, {"B": self._envs}, (), torch.bool, f"{root}.first")
+        if self._spec.state_space is not None:
+            self._tree(view.state, self._spec.state_space, {"B": self._envs}, f"{root}.state")
+        self._by_group(view.groups, Slots, f"{root}.groups")
+        for key, group in self._spec.groups.items():
+            slots, name = view.groups[key], f"{root}.groups[{key!r}]"
+            axes = {"B": self._envs, "A": len(group.agents)}
+            self._tree(slots.observation, group.observation_space, axes, f"{name}.observation")
+            for flag in ("live", "observed", "acting", "first"):
+                self._tensor(getattr(slots, flag), axes, (), torch.bool, f"{name}.{flag}")
+            if group.masked:
+                width = (sum(choices(group.action_space)),)
+                self._tensor(slots.action_mask, axes, width, torch.bool, f"{name}.action_mask")
+            elif slots.action_mask is not None:
+                expected = "None unless the GroupSpec has masked=True"
+                raise self._error(f"{name}.action_mask", expected, "a mask")
+
+    def _record(self, value: Any, kind: type, name: str) -> None:
+        if not isinstance(value, kind):
+            raise self._error(name, f"a mappo.{kind.__name__}", f"a {type(value).__name__}")
+
+    def _by_group(self, values: Any, kind: type, name: str) -> None:
+        if not isinstance(values, dict) or values.keys() != self._spec.groups.keys():
+            got = str(list(values)) if isinstance(values, dict) else f"a {type(values).__name__}"
+            raise self._error(name, f"a dict with the keys {list(self._spec.groups)}", got)
+        for key, value in values.items():
+            self._record(value, kind, f"{name}[{key!r}]")
+
+    def _tree(self, tree: Tree, space: Space, axes: dict[str, int], root: str) -> None:
+        for leaf in leaves(space, root):
+            try:
+                value = tree_get(tree, leaf.path)
+            except (KeyError, IndexError, TypeError):
+                value = None
+            self._tensor(value, axes, leaf.shape, leaf.dtype, path_name(root, leaf.path))
+
+    def _tensor(
+        self,
+        value: Any,
+        axes: dict[str, int],
+        rest: tuple[int, ...],
+        dtype: torch.dtype | None,
+        name: str,
+    ) -> None:
+        shape = (*axes.values(), *rest)
+        expected = f"a tensor of shape [{', '.join([*axes, *map(str, rest)])}] = {shape}"
+        if not isinstance(value, Tensor):
+            raise self._error(name, expected, "missing" if value is None else type(value).__name__)
+        if value.shape != shape:
+            raise self._error(name, expected, str(tuple(value.shape)))
+        if dtype is not None and value.dtype != dtype:
+            raise self._error(name, str(dtype), str(value.dtype))
+        if value.device.type != self._device.type:
+            raise self._error(name, f"on the task's device, {self._device}", f"on {value.device}")
+
+    def _error(self, name: str, expected: str, got: str) -> UsageError:
+        return UsageError(
+            f"{self._where}: {name} must be {expected}, but is {got}. "
+            "Return what the task's spec declares, or change the spec."
+        )

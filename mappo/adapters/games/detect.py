@@ -1,0 +1,87 @@
+"""Which API an environment speaks, told from the object."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from gymnasium.spaces import Dict, Tuple
+
+from mappo.adapters.games.aec import AECGame
+from mappo.adapters.games.gym import SingleGame, TupleGame, is_sequence
+from mappo.adapters.games.parallel import ParallelGame
+from mappo.adapters.games.report import RESET, STEP, Game, unpack
+from mappo.adapters.games.rllib import RLlibGame
+from mappo.errors import UsageError
+
+_RLLIB_SIGNS = ("observation_spaces", "get_observation_space", "possible_agents", "_agent_ids")
+
+
+def detect(env: Any) -> Callable[[Any], Game]:
+    """What makes a game of this environment and of others like it. May reset and step it."""
+    if not all(callable(getattr(env, name, None)) for name in ("reset", "step")):
+        raise UsageError(
+            f"The environment's factory returned a {type(env).__name__}, which has no reset() and "
+            "step(). Return a PettingZoo, RLlib-style or Gymnasium environment."
+        )
+    if inherits(env, "VectorEnv"):
+        raise UsageError(
+            "This is a Gymnasium vector environment. Return a single environment: mappo makes "
+            "rollout.envs of them."
+        )
+    if inherits(env, "MultiAgentEnv") and not callable(getattr(env, "observation_space", None)):
+        return RLlibGame
+    if inherits(env, "turn_based_aec_to_parallel_wrapper"):
+        return _inner_aec_game
+    if callable(getattr(env, "observation_space", None)):
+        is_aec = hasattr(env, "observe") and hasattr(env, "last")
+        return AECGame if is_aec and not inherits(env, "ParallelEnv") else ParallelGame
+    return _by_behaviour(env)
+
+
+def inherits(obj: Any, name: str) -> bool:
+    """Whether a class or an instance has an ancestor of this name, without importing it."""
+    return any(c.__name__ == name for c in (obj if isinstance(obj, type) else type(obj)).__mro__)
+
+
+def _inner_aec_game(env: Any) -> Game:
+    """That wrapper asks everyone for an action and ignores all but one, so play what it wraps."""
+    return AECGame(env.aec_env)
+
+
+def _by_behaviour(env: Any) -> Callable[[Any], Game]:
+    """Tell apart the APIs whose spaces are attributes."""
+    seen, _ = unpack(env.reset(seed=0), RESET)
+    if isinstance(seen, Mapping) and any(getattr(env, name, None) for name in _RLLIB_SIGNS):
+        return RLlibGame
+    observations, actions = (getattr(env, f"{x}_space", None) for x in ("observation", "action"))
+    if observations is None or actions is None:
+        raise UsageError(
+            f"{type(env).__name__} declares no observation_space or no action_space. Set both, "
+            "as attributes (Gymnasium, RLlib) or as methods that take an agent (PettingZoo)."
+        )
+    if isinstance(seen, Mapping):
+        if not isinstance(observations, Dict) or not any(k in observations.spaces for k in seen):
+            return RLlibGame  # one agent's space stands for all
+        if isinstance(actions, Dict) and all(key in actions.spaces for key in seen):
+            reward = _trial_reward(env, {key: actions[key].sample() for key in seen})
+            return RLlibGame if isinstance(reward, Mapping) else SingleGame
+    elif isinstance(actions, list | tuple):
+        return partial(TupleGame, count=len(actions))
+    elif isinstance(observations, Tuple):
+        if isinstance(actions, Tuple) and len(actions) == len(observations):
+            stated = getattr(getattr(env, "unwrapped", env), "n_agents", None)
+            if stated == len(actions) or is_sequence(_trial_reward(env, actions.sample())):
+                return partial(TupleGame, count=len(actions))
+    elif isinstance(seen, list | tuple) and all(_fits(observations, entry) for entry in seen):
+        return partial(TupleGame, count=len(seen))  # one agent's space stands for all
+    return SingleGame
+
+
+def _trial_reward(env: Any, action: Any) -> Any:
+    return unpack(env.step(action), STEP)[1]
+
+
+def _fits(space: Any, value: Any) -> bool:
+    if isinstance(space, Dict):
+        return isinstance(value, Mapping)
+    return getattr(value, "shape", ()) == space.shape

@@ -1,0 +1,79 @@
+"""What every Python API is translated to."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from gymnasium import Space
+
+from mappo.adapters.values import Misfit, as_numbers
+from mappo.errors import UsageError
+
+
+@dataclass(slots=True)
+class Report:
+    """Where an episode stands after a reset or a tick.
+
+    An agent that was alive, and now is neither `alive` nor `truncated`, has terminated.
+    The episode is over when nobody is alive.
+    """
+
+    observations: Mapping[Any, Any]
+    infos: Mapping[Any, Any]
+    alive: Collection[Any]
+    movers: Collection[Any] | None = None  # who moves next, or would have; None is everyone
+    rewards: Mapping[Any, Any] = field(default_factory=dict)
+    truncated: Collection[Any] = ()
+    common: Mapping[Any, Any] = field(default_factory=dict)  # the environment-wide info
+
+
+class Game(Protocol):
+    api: str  # in words
+    env: Any
+
+    def roster(self) -> list[Any]:
+        """Every possible agent, asked after a reset. Empty if the environment does not say."""
+
+    def spaces(self, agent: Any) -> tuple[Space, Space]:
+        """An agent's observation space and action space."""
+
+    def reset(self, seed: int) -> Report: ...
+
+    def step(self, actions: dict[Any, Any]) -> Report:
+        """Play one tick with the movers' actions."""
+
+
+RESET = ("observations", "infos")
+STEP = ("observations", "rewards", "terminations", "truncations", "infos")
+
+
+def unpack(result: Any, names: tuple[str, ...]) -> Any:
+    """The result of `reset` or `step`, if it has the parts of today's APIs."""
+    if isinstance(result, tuple | list) and len(result) == len(names):
+        return result
+    got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+    raise UsageError(
+        f"The environment's {'reset' if names is RESET else 'step'}() returned {got}. "
+        f"Return ({', '.join(names)}), as Gymnasium, PettingZoo and RLlib now do."
+    )
+
+
+def unpack_dicts(result: Any, names: tuple[str, ...]) -> Any:
+    """As `unpack`, for the APIs in which each part is a dict by agent."""
+    for name, part in zip(names, unpack(result, names), strict=True):
+        if type(part) is not dict and not isinstance(part, Mapping):
+            raise UsageError(
+                f"The environment returned its {name} as a {type(part).__name__}. "
+                "Return a dict keyed by agent."
+            )
+    return result
+
+
+def as_reward(value: Any) -> float:
+    if isinstance(value, float | int):
+        return value
+    array = as_numbers(value)
+    if array is None or array.size != 1:
+        cure = "Return one number per agent."
+        raise Misfit("reward", "a reward is one number", f"{value!r:.60}", cure)
+    return float(array.item())

@@ -1,0 +1,175 @@
+"""From `env.id` to a factory. Only the package that an id needs is imported."""
+
+import contextlib
+import importlib
+import io
+import pkgutil
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from mappo.adapters.factory import Factory
+from mappo.errors import UsageError
+from mappo.imports import is_dotted_name, load_module, load_object, nearest, object_name
+
+_PETTINGZOO = ("atari", "butterfly", "classic", "sisl")
+_GYMNASIUM_PREFIXES = {"Foraging": "lbforaging", "rware": "rware"}
+_FORMS = (
+    " Ids look like mappo/spread, mpe/simple_spread-v4, classic/tictactoe-v3, vmas/balance, "
+    "CartPole-v1, package.module:callable or path/file.py:callable."
+)
+
+
+def names_code(env_id: str | None) -> bool:
+    """Whether resolving this id imports a module or a file of the id's own choosing."""
+    return env_id is not None and ":" in env_id
+
+
+def resolve(env_id: str | None, make: Callable[..., Any] | None, kwargs: dict[str, Any]) -> Factory:
+    if make is not None:
+        return _from_object(make, object_name(make), kwargs)
+    if not env_id:
+        raise UsageError(f"No environment is named. Set env.id.{_FORMS}")
+    source, _, name = env_id.rpartition(":")
+    if source.endswith(".py") or (source and is_dotted_name(name)):
+        return _from_object(load_object(env_id), env_id, kwargs)
+    if source:  # Gymnasium's form for an id that a module registers
+        if not is_dotted_name(source):
+            raise _unknown(env_id, [])
+        _require(source, env_id) if source in _GYMNASIUM_PREFIXES.values() else load_module(source)
+        return _registered(name, kwargs)
+    if env_id.endswith(".py"):
+        raise UsageError(f"env.id={env_id}: name the factory in that file, as {env_id}:make_env.")
+    namespace, _, name = env_id.partition("/")
+    if namespace == "mappo":
+        from mappo_envs import TASKS
+
+        if name not in TASKS:
+            raise _unknown(env_id, [f"mappo/{task}" for task in TASKS])
+        return Factory(TASKS[name], env_id, kwargs)
+    if namespace == "vmas":
+        return _vmas(env_id, name, kwargs)
+    if namespace in ("magent", "magent2"):
+        return _magent(env_id, name, kwargs)
+    return _registered(env_id, kwargs)
+
+
+def _from_object(make: Any, name: str, kwargs: dict[str, Any]) -> Factory:
+    if isinstance(make, ModuleType):  # as PettingZoo lays its environments out
+        make = getattr(make, "parallel_env", None) or getattr(make, "env", make)
+    if not isinstance(make, type) and hasattr(make, "step") and hasattr(make, "reset"):
+        raise UsageError(
+            f"{name} is an environment, but mappo needs to make many. Give its class, or a "
+            "function that returns a new one: env=lambda: MyEnv(...)."
+        )
+    if not callable(make):
+        raise UsageError(
+            f"The environment is given as a {type(make).__name__}. Give a class or a function "
+            "that returns an environment, or an id under env.id."
+        )
+    return Factory(make, name, kwargs)
+
+
+def _registered(env_id: str, kwargs: dict[str, Any]) -> Factory:
+    """Look in PettingZoo's registries and in Gymnasium's."""
+    import gymnasium
+
+    for prefix, package in _GYMNASIUM_PREFIXES.items():
+        if env_id.startswith(prefix):
+            _require(package, env_id)
+    if env_id not in gymnasium.registry:
+        namespace = env_id.partition("/")[0]
+        if namespace == "mpe":
+            _require("mpe2", env_id)
+        specs = _pettingzoo_specs(needed=namespace in ("mpe", *_PETTINGZOO))
+        if found := _find(env_id, specs):
+            install = "mpe2" if namespace == "mpe" else f"'pettingzoo[{namespace}]'"
+            ours = namespace in ("mpe", *_PETTINGZOO)
+            return Factory(specs[found].make, found, kwargs, install if ours else None)
+    found = _find(env_id, gymnasium.registry)
+    if found is None:
+        raise _unknown(env_id, _every_id())
+    spec = gymnasium.registry[found]
+    family = re.match(r"gymnasium\.envs\.(\w+)", str(spec.entry_point))
+    extra = f"'gymnasium[{family[1].replace('_', '-')}]'" if family else None
+    # The passive checker objects to a reward per agent.
+    return Factory(partial(gymnasium.make, spec, disable_env_checker=True), found, kwargs, extra)
+
+
+def _pettingzoo_specs(needed: bool) -> dict[str, Any]:
+    import pettingzoo
+
+    if hasattr(pettingzoo, "parallel_registry"):
+        return {**pettingzoo.aec_registry, **pettingzoo.parallel_registry}  # parallel is faster
+    if needed:
+        raise UsageError("This PettingZoo has no registry of ids. Run: pip install -U pettingzoo")
+    return {}
+
+
+def _vmas(env_id: str, name: str, kwargs: dict[str, Any]) -> Factory:
+    with contextlib.redirect_stderr(io.StringIO()):  # the old gym that it imports prints a notice
+        vmas = _require("vmas", env_id)
+    scenarios = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
+    if name not in scenarios:
+        raise _unknown(env_id, [f"vmas/{scenario}" for scenario in scenarios])
+    return Factory(partial(vmas.make_env, name), env_id, kwargs, "vmas")
+
+
+def _magent(env_id: str, name: str, kwargs: dict[str, Any]) -> Factory:
+    package = _require("magent2.environments", env_id)
+    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+    modules = {f"magent2/{_dashed(name)}": name for name in names if _dashed(name) != name}
+    found = _find(f"magent2/{name}", modules)
+    if found is None:
+        raise _unknown(f"magent2/{name}", modules)
+    module = _require(f"magent2.environments.{modules[found]}", env_id)
+    return Factory(module.parallel_env, found, kwargs, "magent2")
+
+
+def _require(module: str, env_id: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        raise UsageError(
+            f"env.id={env_id} needs the package {error.name}. Run: pip install {package}"
+        ) from None
+
+
+def _find(env_id: str, known: Iterable[str]) -> str | None:
+    """The id itself, or its newest version if it names none."""
+    wanted = _dashed(env_id)
+    versions = [other for other in known if wanted in (other, _unversioned(other))]
+    return max(versions, key=lambda other: (len(other), other), default=None)
+
+
+def _every_id() -> list[str]:
+    import gymnasium
+
+    from mappo_envs import TASKS
+
+    with contextlib.suppress(ImportError):
+        importlib.import_module("mpe2")
+    return [*(f"mappo/{name}" for name in TASKS), *_pettingzoo_specs(False), *gymnasium.registry]
+
+
+def _unknown(env_id: str, known: Iterable[str]) -> UsageError:
+    def bare(name: str) -> str:
+        return _unversioned(_dashed(name)).replace(".", "/").rpartition("/")[2].lower()
+
+    ids = list(known)
+    namesakes = [other for other in ids if bare(other) == bare(env_id)]
+    hint = f" Did you mean {namesakes[-1]!r}?" if namesakes else nearest(env_id, ids)
+    if not hint and 0 < len(ids) <= 12:
+        hint = f" Choose from {', '.join(ids)}."
+    return UsageError(f"env.id: there is no environment {env_id!r}.{hint or _FORMS}")
+
+
+def _dashed(env_id: str) -> str:
+    return re.sub(r"_(v\d+)$", r"-\1", env_id)
+
+
+def _unversioned(env_id: str) -> str:
+    return re.sub(r"-v\d+$", "", env_id)

@@ -1,0 +1,118 @@
+"""Action masks in the forms that environments give them, read as one flat array."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from mappo.adapters.values import Misfit, as_numbers, children, fields, not_finite, value_builder
+from mappo.errors import RunError
+
+
+def find_mask(observation: Any, info: Any) -> Any:
+    """The mask in an agent's observation, or else the one in its info, or None."""
+    if isinstance(observation, dict) and (mask := observation.get("action_mask")) is not None:
+        return mask
+    return info.get("action_mask") if info and isinstance(info, Mapping) else None
+
+
+class MaskReader:
+    """Reads the masks of one action space as its discrete parts end to end."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.sizes = _sizes(space)
+        self.width = sum(self.sizes)
+        self._starts = np.cumsum([0, *self.sizes[:-1]])
+
+    def read(self, mask: Any) -> np.ndarray:
+        if type(mask) is np.ndarray and mask.shape == (self.width,) and mask.dtype.kind in "biu":
+            return mask.astype(bool)
+        return _flat(self.space, mask, "action_mask")
+
+    def allows_an_action(self, flat: np.ndarray) -> bool:
+        if len(self.sizes) == 1:
+            return np.count_nonzero(flat) > 0
+        return bool(np.logical_or.reduceat(flat, self._starts).all())
+
+    def check_legal(self, flat: np.ndarray) -> None:
+        if not self.allows_an_action(flat):
+            where = "" if len(self.sizes) == 1 else " for one part of the action"
+            raise Misfit(
+                "action_mask",
+                "an agent that acts needs a legal action",
+                f"a mask that is all zero{where}",
+                "Allow at least one action, such as a no-op.",
+                RunError,
+            )
+
+
+def random_action(space: Space, mask: np.ndarray | None, rng: np.random.Generator) -> Any:
+    """A native action that a flat mask allows."""
+    arrays, used = [], 0
+    for field in fields(space):
+        leaf = field.space
+        if isinstance(leaf, Box):
+            arrays.append(np.clip(rng.uniform(-1, 1, leaf.shape), leaf.low, leaf.high))
+            continue
+        picks = []
+        for size in _sizes(leaf):
+            legal = np.arange(size) if mask is None else np.flatnonzero(mask[used : used + size])
+            picks.append(rng.choice(legal) if len(legal) else 0)
+            used += size
+        arrays.append(np.reshape(picks, field.shape) + getattr(leaf, "start", 0))
+    return value_builder(space, map(np.asarray, arrays))(())
+
+
+def _sizes(space: Space) -> list[int]:
+    if isinstance(space, Dict | Tuple):
+        return [size for _, child in children(space) for size in _sizes(child)]
+    if isinstance(space, Discrete):
+        return [int(space.n)]
+    if isinstance(space, MultiDiscrete):
+        return space.nvec.ravel().tolist()
+    return [2] * int(np.prod(space.shape)) if isinstance(space, MultiBinary) else []
+
+
+def _flat(space: Space, mask: Any, name: str) -> np.ndarray:
+    sizes = _sizes(space)
+    if mask is None or not sizes:
+        return np.ones(sum(sizes), bool)
+    if isinstance(space, Dict) and isinstance(mask, Mapping):
+        if unknown := [key for key in mask if key not in space.spaces]:
+            raise _misfit(name, f"the keys {list(space.spaces)}", f"the key {unknown[0]!r}")
+        parts = [_flat(child, mask.get(key), f"{name}[{key!r}]") for key, child in children(space)]
+        return np.concatenate(parts)
+    if isinstance(space, Tuple | MultiDiscrete) and _is_nested(mask):
+        entries = space.spaces if isinstance(space, Tuple) else _entries(space)
+        if len(mask) != len(entries):
+            raise _misfit(name, f"{len(entries)} parts", str(len(mask)))
+        return np.concatenate([_flat(x, mask[i], f"{name}[{i}]") for i, x in enumerate(entries)])
+    array = as_numbers(mask)
+    if array is None:
+        raise _misfit(name, f"{sum(sizes)} choices", f"{mask!r:.60}")
+    if not np.isfinite(array).all():
+        raise not_finite(name, array)
+    if isinstance(space, MultiBinary) and array.size == len(sizes):
+        # Gymnasium's form: 0 forces the entry off, 1 forces it on, and 2 leaves it free.
+        return np.stack([array.ravel() != 1, array.ravel() != 0], -1).ravel()
+    if array.size != sum(sizes):
+        raise _misfit(name, f"{sum(sizes)} choices", f"a mask of {array.size}")
+    return array.ravel() != 0
+
+
+def _is_nested(mask: Any) -> bool:
+    return isinstance(mask, tuple | list) and any(
+        part is None or isinstance(part, Mapping | tuple | list) or np.ndim(part) for part in mask
+    )
+
+
+def _entries(space: MultiDiscrete) -> list[Space]:
+    return [MultiDiscrete(row) if np.ndim(row) else Discrete(row) for row in space.nvec]
+
+
+def _misfit(name: str, expected: str, got: str) -> Misfit:
+    cure = "Give one flat array over the discrete parts, or nest the mask as the action space is."
+    return Misfit(name, f"the action space has {expected}", got, cure)

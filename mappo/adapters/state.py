@@ -1,0 +1,62 @@
+"""Whether an environment has a global state, and its space."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Tuple
+
+from mappo.adapters.values import Misfit, as_numbers, fields
+
+
+def state_method(env: Any) -> Callable[[], Any] | None:
+    method = _attribute(env, "state")
+    return method if callable(method) else None
+
+
+def working_state_space(env: Any) -> Space | None:
+    """The space of what `state()` returns now: the declared one if that fits, or else inferred.
+
+    Having the method says nothing: every PettingZoo environment inherits one that raises.
+    """
+    method = state_method(env)
+    try:
+        state = method() if method else None
+    except Exception:
+        return None
+    declared = _attribute(env, "state_space")
+    return declared if _fits(declared, state) else _inferred(state)
+
+
+def _attribute(env: Any, name: str) -> Any:
+    # Gymnasium's wrappers do not pass attributes on.
+    return getattr(env if hasattr(env, name) else getattr(env, "unwrapped", env), name, None)
+
+
+def _fits(space: Any, state: Any) -> bool:
+    if not isinstance(space, Space):
+        return False
+    try:
+        for part in fields(space):
+            part.read(state)
+    except (Misfit, TypeError):  # a space with no fixed size has no shape to go through
+        return False
+    return True
+
+
+def _inferred(state: Any) -> Space | None:
+    array = as_numbers(state)
+    if array is not None:
+        if array.dtype == np.uint8:
+            return Box(0, 255, array.shape, np.uint8)
+        return Box(-np.inf, np.inf, array.shape, np.float32) if array.size else None
+    if not isinstance(state, Mapping | tuple | list) or not state:
+        return None
+    values = state.values() if isinstance(state, Mapping) else state
+    parts = [space for space in map(_inferred, values) if space is not None]
+    if len(parts) < len(state):
+        return None
+    return (
+        Dict(dict(zip(state, parts, strict=True))) if isinstance(state, Mapping) else Tuple(parts)
+    )

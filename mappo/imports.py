@@ -1,0 +1,140 @@
+"""Import strings: `package.module:name` and `path/file.py:name`."""
+
+import importlib
+import importlib.util
+import pkgutil
+import re
+import sys
+import zlib
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mappo.errors import UsageError
+
+_loaded_files: dict[str, Path] = {}  # by module name
+
+
+def load_object(text: str) -> Any:
+    """The object that an import string names. The current folder is importable."""
+    source, _, name = text.strip().rpartition(":")
+    is_file = source.endswith(".py")
+    if not is_dotted_name(name) or not (is_file or is_dotted_name(source)):
+        raise UsageError(
+            f"{text!r} is not an import string. Write package.module:name or path/file.py:name."
+        )
+    found: Any = load_file(Path(source)) if is_file else load_module(source)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [other for other in dir(found) if not other.startswith("_")]
+            hint = nearest(part, public) or _definitions(found)
+            raise UsageError(f"{text}: {source} has no {name!r}.{hint}")
+        found = getattr(found, part)
+    return found
+
+
+def object_name(obj: Any) -> str:
+    """The import string that best finds a class or function again."""
+    named = obj if hasattr(obj, "__qualname__") else type(obj)
+    source = named.__module__
+    file = getattr(sys.modules.get(source), "__file__", None)
+    if file and (source == "__main__" or source in _loaded_files):
+        path = Path(file).resolve()
+        here = Path.cwd().resolve()
+        source = (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+    return f"{source}:{named.__qualname__}"
+
+
+def load_module(name: str) -> ModuleType:
+    _make_importable(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and one of its own imports failed
+        parent, _, missing = error.name.rpartition(".")
+        folders = getattr(sys.modules[parent], "__path__", []) if parent else None
+        hint = nearest(missing, [module.name for module in pkgutil.iter_modules(folders)])
+        raise UsageError(
+            f"There is no module {error.name!r} in {Path.cwd()} or among the installed packages."
+            + (hint or " Install it, or name its file, as in path/file.py:name.")
+        ) from None
+
+
+def load_file(path: Path) -> ModuleType:
+    """Run a file as a module, unless it already is one. Its neighbours become importable."""
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        hint = nearest(path.name, [other.name for other in path.parent.glob("*.py")])
+        raise UsageError(f"There is no file {path}.{hint}")
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path:
+            return module
+    _make_importable(Path.cwd())
+    name = _importable_name(path)
+    if name is not None:
+        module = importlib.import_module(name)
+    else:
+        name = f"mappo_file_{zlib.crc32(bytes(path)):08x}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    _loaded_files[name] = path
+    return module
+
+
+def loaded_files() -> dict[str, Path]:
+    """The file behind each module that `load_file` made, for another process to load them too."""
+    return dict(_loaded_files)
+
+
+def nearest(word: str, options: Iterable[str]) -> str:
+    """A sentence that suggests the closest option, with a leading space; empty if none is close."""
+    close = get_close_matches(word, list(options), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _importable_name(path: Path) -> str | None:
+    """The name by which `import` finds this very file, so that its neighbours share the module."""
+    root = path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    _make_importable(root)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    parts = path.relative_to(root).with_suffix("").parts
+    if any("." in part for part in parts):
+        return None
+    try:
+        top = importlib.util.find_spec(parts[0])
+    except ValueError:  # a module of that name was made by hand
+        return None
+    expected = root / parts[0] / "__init__.py" if len(parts) > 1 else path
+    if top is None or top.origin is None or Path(top.origin).resolve() != expected:
+        return None
+    return re.sub(r"\.__init__$", "", ".".join(parts))
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def _definitions(module: Any) -> str:
+    home = getattr(module, "__name__", None)
+    members = getattr(module, "__dict__", {})
+    own = [name for name, value in members.items() if getattr(value, "__module__", "") == home]
+    return f" It defines {', '.join(own[:12])}." if own else ""
