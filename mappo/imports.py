@@ -102,6 +102,11 @@ def nearest(word: str, options: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+def inherits(obj: Any, name: str) -> bool:
+    """Whether a class or an instance has an ancestor of this name, without importing it."""
+    return any(c.__name__ == name for c in (obj if isinstance(obj, type) else type(obj)).__mro__)
+
+
 def is_dotted_name(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 

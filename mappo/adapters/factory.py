@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mappo.errors import MappoError, UsageError
-from mappo.imports import nearest
+from mappo.imports import inherits, nearest
 
 _CONFIG_NAMES = {"config", "env_config", "cfg", "env_cfg", "env_context", "ctx", "_"}
 
@@ -65,9 +65,11 @@ class Factory:
         first, *others = parameters.values()
         if first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
             return None
-        if first.name not in _CONFIG_NAMES or any(other.name in self.kwargs for other in others):
+        if any(other.name in self.kwargs for other in others):
             return None
-        return first.name
+        required = first.default is first.empty and first.name not in self.kwargs
+        is_rllib = isinstance(self.make, type) and inherits(self.make, "MultiAgentEnv")
+        return first.name if first.name in _CONFIG_NAMES or (is_rllib and required) else None
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         try:

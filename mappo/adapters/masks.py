@@ -34,7 +34,7 @@ class MaskReader:
 
     def allows_an_action(self, flat: np.ndarray) -> bool:
         if len(self.sizes) == 1:
-            return np.count_nonzero(flat) > 0
+            return bool(np.count_nonzero(flat))
         return bool(np.logical_or.reduceat(flat, self._starts).all())
 
     def check_legal(self, flat: np.ndarray) -> None:

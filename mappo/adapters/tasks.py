@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, MultiBinary
 from torch import Tensor
 
 from mappo.adapters.conformance import check_spec, check_step, check_view
@@ -90,7 +90,7 @@ class TaskSource:
         check_view(view, self.spec, PROBE_ENVS, self._device, f"{name}: reset()")
         for _ in range(PROBE_STEPS):
             actions = {
-                key: _random_actions(group, view.groups[key], rng)
+                key: random_actions(group, view.groups[key], rng)
                 for key, group in self.spec.groups.items()
             }
             start = time.perf_counter()
@@ -139,10 +139,14 @@ def _mask_is_only_observed(group: GroupSpec) -> bool:
 def _flat_mask(group: GroupSpec, given: Tree) -> Tensor:
     space: Any = group.observation_space
     parts = leaves(space["action_mask"])
-    return torch.cat([torch.atleast_3d(tree_get(given, x.path)).flatten(2) != 0 for x in parts], -1)
+    mask = torch.cat([torch.atleast_3d(tree_get(given, x.path)).flatten(2) for x in parts], -1)
+    actions = group.action_space
+    if isinstance(actions, MultiBinary) and mask.shape[-1] == len(choices(actions)):
+        return torch.stack([mask != 1, mask != 0], -1).flatten(2)  # Gymnasium's 0, 1 and 2
+    return mask != 0
 
 
-def _random_actions(group: GroupSpec, slots: Slots, rng: np.random.Generator) -> Tree:
+def random_actions(group: GroupSpec, slots: Slots, rng: np.random.Generator) -> Tree:
     acting = slots.acting.flatten().tolist()
     masks: list[Any] = [None] * len(acting)
     if slots.action_mask is not None:

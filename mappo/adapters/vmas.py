@@ -12,10 +12,12 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
+from mappo.adapters.recorder import moment
+from mappo.adapters.values import not_finite
 from mappo.errors import UsageError
 from mappo.groups import auto_groups
 from mappo.spec import AgentID, EnvSpec, Outcome, Slots, TimeStep, View
-from mappo.trees import Tree, tree_map
+from mappo.trees import Tree, path_name, tree_items, tree_map
 
 DEFAULT_MAX_STEPS = 100  # VMAS has no limit of its own, and many scenarios never end
 
@@ -86,6 +88,7 @@ class VmasEnv:
             )
             for name, agent, observation in zip(names, env.agents, observations, strict=True)
         }
+        self._names = names
         self.num_envs: int = env.num_envs
         self.spec = EnvSpec(auto_groups(pairs))
         self._members = {
@@ -108,6 +111,7 @@ class VmasEnv:
         with self._stream:
             result = self._env.step([joint[index] for index in sorted(joint)])
             before, rewards, terminated, truncated, infos = result
+            self._check_finite(before, rewards)
             if self._limit_wins:
                 terminated = terminated & ~truncated
             truncated = truncated & ~terminated
@@ -134,6 +138,17 @@ class VmasEnv:
     def close(self) -> None:
         if self._env.viewer is not None:
             self._env.viewer.close()
+
+    def _check_finite(self, observations: list[Tree], rewards: list[Tensor]) -> None:
+        """Here, because on the next step VMAS would only assert that the actions are NaN."""
+        parts = list(tree_items({"observation": tuple(observations), "reward": tuple(rewards)}))
+        if torch.cat([values.flatten() for _, values in parts]).isfinite().all():
+            return
+        for (field, member, *path), values in parts:
+            for index, *_ in (~values.isfinite()).nonzero()[:1].tolist():
+                misfit = not_finite(path_name(field, tuple(path)), values[index].cpu().numpy())
+                when = moment(int(self._env.steps[index]), index)
+                raise misfit.error(f"agent {self._names[member]!r}", f"{when} returned")
 
     def _restart(self, ended: Tensor, observations: list[Tree]) -> list[Tree]:
         """Reset the environments that ended. VMAS can reset all of them at once, or else one."""

@@ -12,6 +12,7 @@ from mappo.adapters.games.parallel import ParallelGame
 from mappo.adapters.games.report import RESET, STEP, Game, unpack
 from mappo.adapters.games.rllib import RLlibGame
 from mappo.errors import UsageError
+from mappo.imports import inherits
 
 _RLLIB_SIGNS = ("observation_spaces", "get_observation_space", "possible_agents", "_agent_ids")
 
@@ -36,11 +37,6 @@ def detect(env: Any) -> Callable[[Any], Game]:
         is_aec = hasattr(env, "observe") and hasattr(env, "last")
         return AECGame if is_aec and not inherits(env, "ParallelEnv") else ParallelGame
     return _by_behaviour(env)
-
-
-def inherits(obj: Any, name: str) -> bool:
-    """Whether a class or an instance has an ancestor of this name, without importing it."""
-    return any(c.__name__ == name for c in (obj if isinstance(obj, type) else type(obj)).__mro__)
 
 
 def _inner_aec_game(env: Any) -> Game:

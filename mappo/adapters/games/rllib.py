@@ -46,7 +46,7 @@ class RLlibGame:
         return report
 
     def _step(self, actions: dict[Any, Any]) -> Report:
-        in_turns = len(actions) < len(self._alive)
+        in_turns = len(actions) == 1 < len(self._alive)
         for agent in actions:
             self._alive[agent] = self._alive.pop(agent)
         result = unpack_dicts(self.env.step(actions), STEP)
@@ -72,7 +72,7 @@ class RLlibGame:
 
         movers = [agent for agent in self._alive if agent in observations]
         if not in_turns:
-            movers += ended
+            movers += [agent for agent in ended if agent in actions or agent in observations]
         elif not self._alive:
             # Final observations do not say whose turn it would be: take who has waited longest.
             movers = ([agent for agent in ended if agent in observations] or ended)[:1]
