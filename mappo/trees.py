@@ -40,6 +40,17 @@ def tree_items(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, tree
 
 
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    """The leaves by their paths, as `a/b/0`, for a file."""
+    return {"/".join(map(str, path)): leaf for path, leaf in tree_items(tree)}
+
+
+def with_leaves(tree: T, named: dict[str, Any]) -> T:
+    """The inverse of `named_leaves`: a tree like this one, on the same devices."""
+    names = iter(named_leaves(tree))
+    return tree_map(lambda old: named[next(names)].to(old.device), tree)
+
+
 def tree_get(tree: Tree, path: Path) -> Any:
     for key in path:
         tree = tree[key]

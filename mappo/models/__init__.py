@@ -1,0 +1,1 @@
+"""Networks and what surrounds them. All are stateless: memory goes in and comes out."""

@@ -1,0 +1,64 @@
+"""The default actor: encoder, memory, and a linear head."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from mappo.config.keys import ModelKeys
+from mappo.models.inputs import ActorSpec, Inputs
+from mappo.models.layers import DefaultEncoder, OwnEncoder, initialized
+from mappo.models.memory import Memory
+
+MakeEncoder = Callable[[int], DefaultEncoder | OwnEncoder]  # from the width of its extra inputs
+
+
+class Recurrence(nn.Module):
+    """The memory that the keys ask for, if any, with its layer norm."""
+
+    def __init__(self, inputs: int, keys: ModelKeys) -> None:
+        super().__init__()
+        self.memory, self.width = None, inputs
+        if keys.memory != "none":
+            self.memory = Memory(inputs, keys.memory_size, keys.memory, keys.orthogonal)
+            self.width = keys.memory_size
+            self.norm = nn.LayerNorm(self.width) if keys.layer_norm else nn.Identity()
+
+    def initial(self, *axes: int) -> Tensor | None:
+        return self.memory.initial(*axes) if self.memory else None
+
+    def forward(
+        self, x: Tensor, memory: Tensor | None, first: Tensor, active: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.memory is None:
+            return x, None
+        x, memory = self.memory(x, memory, first, active)
+        return self.norm(x), memory
+
+
+class Actor(nn.Module):
+    def __init__(
+        self, spec: ActorSpec, keys: ModelKeys, agent_id: bool, make_encoder: MakeEncoder
+    ) -> None:
+        super().__init__()
+        self.slots = len(spec.agents)
+        self.encoder = make_encoder(
+            agent_id * self.slots + keys.previous_action * spec.outputs + keys.previous_reward
+        )
+        self.recurrence = Recurrence(self.encoder.width, keys)
+        self.head = initialized(
+            nn.Linear(self.recurrence.width, spec.outputs), keys, keys.head_gain
+        )
+
+    def initial_memory(self, batch: int) -> Tensor | None:
+        return self.recurrence.initial(batch, self.slots)
+
+    def forward(self, inputs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        extras = [x for x in (inputs.agent_id, inputs.previous_action) if x is not None]
+        if inputs.previous_reward is not None:
+            reward = inputs.previous_reward[..., None]
+            extras.append(reward.sign() * reward.abs().log1p())  # rewards come in any scale
+        x = self.encoder(inputs.observation, inputs.features, extras)
+        x, memory = self.recurrence(x, memory, inputs.first, inputs.acting)
+        # Output-major, as the distribution wants it, and twice as fast for a narrow head.
+        outputs = self.head.bias[:, None].addmm(self.head.weight, x.flatten(0, 2).T)
+        return outputs.view(-1, *x.shape[:3]).movedim(0, -1), memory

@@ -1,0 +1,197 @@
+"""The default critic: the joint input is encoded once per step, and each agent has a small head.
+
+The other agents' actions enter only that head. In the shared trunk or its memory they would show
+an agent its own action, and bias its gradient.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from mappo.config.keys import CriticKeys, ModelKeys
+from mappo.models.actor import Recurrence
+from mappo.models.features import Featurizer, is_grid, joined
+from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
+from mappo.models.layers import MLP, ByGroup, DefaultEncoder, activation, initialized
+from mappo.spaces import leaves
+from mappo.trees import Tree
+
+VALUE_GAIN = 0.1  # first values near zero do not drown small or rare rewards
+
+
+class Critic(nn.Module):
+    def __init__(
+        self,
+        spec: CriticSpec,
+        keys: ModelKeys,
+        plan: CriticKeys,  # with every `auto` resolved
+        make_encoder: Callable[[str], nn.Module],
+        state: Featurizer | None,
+        own_encoder: bool,
+    ) -> None:
+        super().__init__()
+        self.spec, self.plan = spec, plan
+        self.local, self.pooled = plan.input == "local", plan.pool != "none"
+        self.with_own = self.local or self.pooled or bool(plan.own_observation)
+        observations = plan.input == "observations"
+        # Plain vectors go into the trunk side by side. Anything else is encoded per agent first.
+        self.encoded = {
+            name
+            for name, group in spec.groups.items()
+            if observations
+            and (self.pooled or own_encoder or any(map(is_grid, leaves(group.observation_space))))
+        }
+        self.encoders, self.pools, self.recurrences = ByGroup(), ByGroup(), ByGroup()
+        joint = 0
+        for name, group in spec.groups.items():
+            if name in self.encoded or (self.with_own and name in spec.trained):
+                self.encoders[name] = make_encoder(name)
+            width = self.encoders[name].width if name in self.encoded else group.features
+            if observations and plan.pool == "attention":
+                self.pools[name] = AttentionPool(width)
+            joint += (observations * width + 2) * (1 if self.pooled else len(group.agents))
+
+        if self.local:
+            for name in spec.trained:
+                self.recurrences[name] = Recurrence(self.encoders[name].width, keys)
+        else:
+            self.trunk = (
+                DefaultEncoder(state, joint, keys) if state else MLP(joint, keys.hidden, keys)
+            )
+            self.recurrence = Recurrence(self.trunk.width, keys)
+        self.others = OthersActions(spec, keys.hidden[-1], self.pooled) if plan.actions else None
+        self.heads = ByGroup()
+        for name in spec.trained:
+            own = (
+                (self.recurrences if self.local else self.encoders)[name] if self.with_own else None
+            )
+            self.heads[name] = ValueHead(
+                joint=0 if self.local else self.recurrence.width,
+                own=own.width if own else 0,
+                slots=0 if self.pooled or self.local else len(spec.groups[name].agents),
+                actions=plan.actions,
+                keys=keys,
+            )
+
+    def initial_memory(self, batch: int) -> Tree:
+        if not self.local:
+            return self.recurrence.initial(batch)
+        memory = {
+            name: self.recurrences[name].initial(batch, len(self.spec.groups[name].agents))
+            for name in self.spec.trained
+        }
+        return None if memory[self.spec.trained[0]] is None else memory
+
+    def forward(self, inputs: CriticInputs, memory: Tree) -> tuple[dict[str, Tensor], Tree]:
+        own, joint = {}, None
+        for name, encoder in self.encoders.items():
+            group = inputs.groups[name]
+            own[name] = encoder(group.observation, group.features) * group.observed[..., None]
+        if self.local:
+            memory = memory and dict(memory)
+            for name, recurrence in self.recurrences.items():
+                group = inputs.groups[name]
+                own[name], moved = recurrence(
+                    own[name], memory and memory[name], group.first, group.observed
+                )
+                if memory:
+                    memory[name] = moved
+        else:
+            joint, memory = self.recurrence(self._joint(inputs, own), memory, inputs.first)
+        others = self.others(inputs) if self.others else {}
+        values = {
+            name: head(joint, own[name] if self.with_own else None, others.get(name))
+            for name, head in self.heads.items()
+        }
+        return values, memory
+
+    def _joint(self, inputs: CriticInputs, own: dict[str, Tensor]) -> Tensor:
+        parts = []
+        for name in self.spec.groups:
+            group = inputs.groups[name]
+            if self.plan.input == "observations":
+                parts.append(self._together(name, group, own))
+            for mask in (group.live.float(), group.acting.float()):
+                parts.append(mask.mean(2, keepdim=True) if self.pooled else mask)
+        if isinstance(self.trunk, MLP):
+            return self.trunk(joined(parts))
+        return self.trunk(inputs.state, inputs.state_features, parts)
+
+    def _together(self, name: str, group: Inputs, own: dict[str, Tensor]) -> Tensor:
+        x = own[name] if name in self.encoded else group.features  # zeros where not observed
+        if not self.pooled:
+            return x.flatten(2)
+        if name in self.pools:
+            return self.pools[name](x, group.observed)
+        return x.sum(2) / group.observed.sum(2, keepdim=True).clamp(min=1)
+
+
+class AttentionPool(nn.Module):
+    """Each feature is averaged over the observed agents with weights of its own: linear in A."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.score = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, observed: Tensor) -> Tensor:
+        return (torch.where(observed[..., None], self.score(x), -1e9).softmax(2) * x).sum(2)
+
+
+class OthersActions(nn.Module):
+    """For each slot, an embedding of what every other slot does now."""
+
+    def __init__(self, spec: CriticSpec, width: int, pooled: bool) -> None:
+        super().__init__()
+        self.slots = {name: len(group.agents) for name, group in spec.groups.items()}
+        others = max(sum(self.slots.values()) - 1, 1)
+        self.scale = 1 / others if pooled else others**-0.5
+        self.weights = nn.ParameterList(
+            torch.randn(1 if pooled else len(group.agents), group.outputs, width) * 0.5
+            for group in spec.groups.values()
+        )
+
+    def forward(self, inputs: CriticInputs) -> dict[str, Tensor]:
+        each = torch.cat(
+            [
+                torch.einsum("tbai,aio->tbao", inputs.groups[name].action, weight.expand(n, -1, -1))
+                for (name, n), weight in zip(self.slots.items(), self.weights, strict=True)
+            ],
+            2,
+        )
+        # Those before plus those after. The total less one's own would leak it in the rounding.
+        before = pad(each, (0, 0, 1, -1)).cumsum(2)
+        after = pad(each, (0, 0, -1, 1)).flip(2).cumsum(2).flip(2)
+        parts = ((before + after) * self.scale).split(list(self.slots.values()), 2)
+        return dict(zip(self.slots, parts, strict=True))
+
+
+class ValueHead(nn.Module):
+    """One linear value per slot, plus a hidden layer if there is more than one thing to combine."""
+
+    def __init__(self, joint: int, own: int, slots: int, actions: bool, keys: ModelKeys) -> None:
+        super().__init__()
+
+        def linear(inputs: int, outputs: int, gain: float) -> nn.Linear | None:
+            return initialized(nn.Linear(inputs, outputs), keys, gain) if inputs * outputs else None
+
+        hidden = keys.hidden[-1] if actions or (joint and own) else 0
+        self.per_slot = linear(joint, slots, VALUE_GAIN)
+        self.from_joint = linear(joint, hidden, 1)
+        self.from_own = linear(own, hidden, 1)
+        self.slot_bias = nn.Parameter(torch.zeros(slots, hidden)) if slots * hidden else None
+        self.activation = activation(keys)
+        self.out = linear(hidden or own, 1, VALUE_GAIN)
+
+    def forward(self, joint: Tensor | None, own: Tensor | None, others: Tensor | None) -> Tensor:
+        if self.out is None:
+            assert self.per_slot is not None
+            return self.per_slot(joint)
+        terms = [x for x in (others, self.slot_bias) if x is not None]
+        if self.from_joint:
+            terms.append(self.from_joint(joint)[:, :, None])
+        if self.from_own:
+            terms.append(self.from_own(own))
+        value = self.out(self.activation(sum(terms[1:], terms[0])) if terms else own).squeeze(-1)
+        return value + self.per_slot(joint) if self.per_slot else value

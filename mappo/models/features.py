@@ -1,0 +1,160 @@
+"""Observation trees as network inputs: one normalised vector, and normalised grids."""
+
+from itertools import accumulate
+from math import ceil, prod
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mappo.models.moments import RunningMoments
+from mappo.ranks import ALONE, Ranks
+from mappo.spaces import Leaf, leaves, nest
+from mappo.trees import Tree, tree_get
+
+CLIP = 10.0  # standard deviations
+LARGEST_SIDE = 128  # larger images are averaged down first
+GRID_SAMPLE = 1 << 22  # numbers per update from which a grid's statistics are taken
+
+
+class Featurizer(nn.Module):
+    """Has statistics but no weights, so its vector is made once, when the step is collected."""
+
+    offsets: Tensor
+    lowest: Tensor
+    highest: Tensor
+
+    def __init__(self, space: Space, normalize: bool) -> None:
+        super().__init__()
+        self.space, self.normalize = space, normalize
+        self.leaves = leaves(space)
+        self.grids = nn.ModuleList(Grid(leaf, normalize) for leaf in self.leaves if is_grid(leaf))
+        flat = [leaf for leaf in self.leaves if leaf.size and not is_grid(leaf)]
+        self._numbers = _buckets([x for x in flat if not x.one_hot and not _is_binary(x)])
+        self._bits = _buckets([x for x in flat if not x.one_hot and _is_binary(x)])
+        self._categories = _buckets([x for x in flat if x.one_hot])
+        self.width = sum(leaf.flat_width for leaf in flat)
+        self.moments = RunningMoments(sum(x.size for bucket in self._numbers for x in bucket))
+
+        categories = [leaf for bucket in self._categories for leaf in bucket]
+        edges = torch.tensor([0, *accumulate(n for leaf in categories for n in leaf.choices)])
+        starts = torch.tensor([s for leaf in categories for s in leaf.starts], dtype=torch.long)
+        self._one_hot_width = int(edges[-1])
+        self.register_buffer("offsets", edges[:-1] - starts, persistent=False)
+        self.register_buffer("lowest", edges[:-1].clone(), persistent=False)
+        self.register_buffer("highest", edges[1:] - 1, persistent=False)
+
+    def forward(self, tree: Tree, observed: Tensor) -> Tensor:
+        """`[..., width]` for `observed [...]`, and zeros where that is false."""
+        parts = []
+        if self._numbers:
+            numbers = _gather(tree, self._numbers, observed.ndim, torch.float32)
+            parts.append(self.moments(numbers).clamp_(-CLIP, CLIP) if self.normalize else numbers)
+        if self._bits:
+            parts.append(_gather(tree, self._bits, observed.ndim, torch.float32))
+        if self._categories:
+            index = _gather(tree, self._categories, observed.ndim, torch.long) + self.offsets
+            blank = self.moments.shift.new_zeros(*observed.shape, self._one_hot_width)
+            parts.append(blank.scatter_(-1, index.clamp_(self.lowest, self.highest), 1.0))
+        if not parts:
+            return self.moments.shift.new_zeros(*observed.shape, 0)
+        return torch.where(observed[..., None], joined(parts), 0.0)
+
+    def blank_absent(self, tree: Tree, observed: Tensor) -> Tree:
+        """The tree with harmless values where it is not observed: NaN times zero is NaN."""
+        parts = []
+        for leaf in self.leaves:
+            value = tree_get(tree, leaf.path)
+            absent = ~observed.reshape(*observed.shape, *[1] * len(leaf.shape))
+            if len(set(leaf.starts)) > 1:
+                starts = torch.as_tensor(leaf.space.start).to(value)
+                parts.append(torch.where(absent, starts, value))
+            else:
+                parts.append(value.masked_fill(absent, leaf.starts[0] if leaf.starts else 0))
+        return nest(self.space, parts)
+
+    def update(self, tree: Tree, observed: Tensor, ranks: Ranks = ALONE) -> None:
+        """Learn the statistics from the real observations."""
+        if not self.normalize:
+            return
+        if self._numbers:
+            numbers = _gather(tree, self._numbers, observed.ndim, torch.float32)
+            self.moments.update(numbers, observed, ranks)
+        for grid in self.grids:
+            assert isinstance(grid, Grid)
+            grid.update(tree, observed, ranks)
+
+
+class Grid(nn.Module):
+    """One image or board, as `[N, C, H, W]` with each channel standardised."""
+
+    def __init__(self, leaf: Leaf, normalize: bool) -> None:
+        super().__init__()
+        self.leaf, self.normalize = leaf, normalize
+        *stacked, a, b, c = leaf.shape if len(leaf.shape) > 2 else (*leaf.shape, 1)
+        # Two equal neighbours are the sides. Failing that, the channels are the smaller end.
+        self.channels_first = len(leaf.shape) > 2 and a != b and (b == c or a < c)
+        self.layout = (prod(stacked), a, b, c)
+        channels, height, width = (a, b, c) if self.channels_first else (c, a, b)
+        factor = ceil(max(height, width) / LARGEST_SIDE)
+        self.pool = (min(factor, height), min(factor, width))
+        self.shape = (prod(stacked) * channels, height // self.pool[0], width // self.pool[1])
+        self.moments = RunningMoments(self.shape[0])
+        self.full_range = 255.0 if leaf.dtype == torch.uint8 and leaf.space.high.max() == 255 else 1
+
+    def forward(self, tree: Tree) -> Tensor:
+        x = self._channels_last(tree_get(tree, self.leaf.path))
+        x = self.moments(x).clamp_(-CLIP, CLIP) if self.normalize else x / self.full_range
+        return x.permute(0, 3, 1, 2)
+
+    def update(self, tree: Tree, observed: Tensor, ranks: Ranks) -> None:
+        rows = tree_get(tree, self.leaf.path).reshape(-1, *self.leaf.shape)
+        stride = ceil(rows.numel() / GRID_SAMPLE)
+        x = self._channels_last(rows[::stride])
+        mask = observed.flatten()[::stride, None, None].expand(x.shape[:-1])
+        self.moments.update(x, mask, ranks)
+
+    def _channels_last(self, value: Tensor) -> Tensor:
+        order = (0, 3, 4, 1, 2) if self.channels_first else (0, 2, 3, 1, 4)
+        x = value.reshape(-1, *self.layout).permute(order).flatten(3).float()
+        if self.pool == (1, 1):
+            return x
+        return functional.avg_pool2d(x.permute(0, 3, 1, 2), self.pool).permute(0, 2, 3, 1)
+
+
+def is_grid(leaf: Leaf) -> bool:
+    """A Box of three or more axes, or of two that are both long. A short table is a vector."""
+    if not isinstance(leaf.space, Box) or not leaf.size:
+        return False
+    return len(leaf.shape) > 2 or (len(leaf.shape) == 2 and min(leaf.shape) >= 16)
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """`torch.cat` on the last axis, with no copy for a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _is_binary(leaf: Leaf) -> bool:
+    if not isinstance(leaf.space, Box):
+        return True
+    whole = not leaf.dtype.is_floating_point
+    return bool(whole and leaf.space.low.min() >= 0 and leaf.space.high.max() <= 1)
+
+
+def _buckets(found: list[Leaf]) -> list[list[Leaf]]:
+    """Leaves of one shape and dtype, which one `stack` can read however many they are."""
+    buckets: dict[object, list[Leaf]] = {}
+    for leaf in found:
+        buckets.setdefault((leaf.shape, leaf.dtype), []).append(leaf)
+    return list(buckets.values())
+
+
+def _gather(tree: Tree, buckets: list[list[Leaf]], axes: int, dtype: torch.dtype) -> Tensor:
+    parts = []
+    for bucket in buckets:
+        values = [tree_get(tree, leaf.path) for leaf in bucket]
+        block = torch.stack(values, axes) if len(values) > 1 else values[0].unsqueeze(axes)
+        parts.append(block.flatten(axes).to(dtype))
+    return joined(parts)

@@ -1,0 +1,81 @@
+"""The fast path of `memory.scan` for a GRU: in place, with a hand-written backward pass.
+
+With h the memory before a step, torch's GRU is
+    r, z = sigmoid(W_rz x + U_rz h + b)      q = U_n h + b_hn
+    n = tanh(W_n x + b_in + r q)             h' = n + z (h - n)
+Only the products with U and the gates stay inside the loop over time.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+_sigmoid_slope = torch.ops.aten.sigmoid_backward.grad_input  # (g, s) -> g s (1 - s)
+_tanh_slope = torch.ops.aten.tanh_backward.grad_input  # (g, n) -> g (1 - n n)
+
+
+def gru_scan(cell: Any, x: Tensor, memory: Tensor, first: Tensor, active: Tensor) -> Tensor:
+    weights = (cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    return _Scan.apply(x, memory, first, active, *weights)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, h: Tensor, first: Tensor, active: Tensor, *weights: Tensor
+    ) -> Tensor:
+        w, u, b_w, b_u = weights
+        steps, rows, size = len(x), *h.shape
+        cut = 2 * size
+        x = x.flatten(0, 1)
+        keep = (~first).to(h.dtype)
+        rz = torch.addmm(b_w[:cut] + b_u[:cut], x, w[:cut].T).view(steps, rows, cut)
+        r, z = rz.split(size, -1)
+        z.add_(~active * 1e9)  # z = 1 holds the memory, and passes its gradient through
+        # tanh(a) = 2 sigmoid(2a) - 1, and the sigmoid is three times as fast.
+        n = torch.addmm(2 * b_w[cut:], x, 2 * w[cut:].T).view(steps, rows, size)
+        q, before, after = torch.empty_like(n), torch.empty_like(n), torch.empty_like(n)
+        u_rz, u_n, b_n, minus_one = u[:cut].T, u[cut:].T, b_u[cut:], h.new_full((), -1)
+        for keep_t, rz_t, r_t, z_t, q_t, n_t, before_t, after_t in zip(
+            keep, rz, r, z, q, n, before, after, strict=True
+        ):
+            h = torch.mul(h, keep_t, out=before_t)
+            rz_t.addmm_(h, u_rz).sigmoid_()
+            torch.addmm(b_n, h, u_n, out=q_t)
+            torch.add(minus_one, n_t.addcmul_(r_t, q_t, value=2).sigmoid_(), alpha=2, out=n_t)
+            h = torch.lerp(n_t, h, z_t, out=after_t)
+        ctx.save_for_backward(x, w, u, keep, rz, q, n, before)
+        return after
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, w, u, keep, rz, q, n, before = ctx.saved_tensors
+        steps, rows, size = n.shape
+        r, z = rz.split(size, -1)
+        # The slope of h' by q and by the sums inside r, z and n, for all steps at once. In this
+        # order the first three belong to U and the last three to W.
+        slopes = n.new_empty(steps, rows, 4, size)
+        by_q, by_r, by_z, by_n = slopes.unbind(2)
+        _tanh_slope(torch.sub(n.new_ones(()), z, out=by_n), n, grad_input=by_n)
+        _sigmoid_slope(torch.sub(before, n, out=by_z), z, grad_input=by_z)
+        _sigmoid_slope(torch.mul(by_n, q, out=by_r), r, grad_input=by_r)
+        torch.mul(by_n, r, out=by_q)
+
+        flat = slopes.view(steps, rows, 4 * size)
+        u_qrz = u.roll(size, 0)
+        dh = n.new_zeros(rows, size)
+        dh_wide = dh[:, None]
+        per_step = zip(grad, slopes, flat[..., : 3 * size], z, keep, strict=True)
+        for grad_t, slopes_t, to_u, z_t, keep_t in reversed(list(per_step)):
+            dh.add_(grad_t)
+            slopes_t.mul_(dh_wide)  # slopes become gradients
+            dh.mul_(z_t).addmm_(to_u, u_qrz).mul_(keep_t)
+
+        flat = flat.flatten(0, 1)
+        to_u, to_w, sums = flat[:, : 3 * size], flat[:, size:], flat.sum(0)
+        dx = (to_w @ w).view(steps, rows, -1) if ctx.needs_input_grad[0] else None
+        du = (to_u.T @ before.flatten(0, 1)).roll(-size, 0)
+        return dx, dh, None, None, to_w.T @ x, du, sums[size:], sums[: 3 * size].roll(-size, 0)

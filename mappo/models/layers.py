@@ -1,0 +1,110 @@
+"""The default building blocks: an MLP, a CNN, and the encoder made of them."""
+
+from collections.abc import Iterable, Sequence
+from math import ceil, sqrt
+from typing import Any
+
+from torch import Tensor, nn
+
+from mappo.config.keys import ModelKeys
+from mappo.models.features import Featurizer, Grid, joined
+from mappo.trees import Tree
+
+
+class ByGroup(nn.ModuleDict):
+    """A `ModuleDict` that also takes names like `train` or `values`, as groups may have."""
+
+    def __setitem__(self, key: str, module: nn.Module) -> None:
+        self._modules[key] = module
+
+    def __getitem__(self, key: str) -> Any:
+        return self._modules[key]
+
+
+def initialized(layer: nn.Linear | nn.Conv2d, keys: ModelKeys, gain: float | None = None) -> Any:
+    """Give a layer its first weights. `gain` scales an output layer; hidden layers have none."""
+    assert layer.bias is not None
+    if keys.orthogonal:
+        nn.init.orthogonal_(layer.weight, gain or nn.init.calculate_gain(keys.activation))
+        nn.init.zeros_(layer.bias)
+    elif gain:
+        layer.weight.data *= gain * sqrt(3)  # torch's own rows have a length of 1 / sqrt(3)
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def activation(keys: ModelKeys) -> nn.Module:
+    return nn.ReLU(inplace=True) if keys.activation == "relu" else nn.Tanh()
+
+
+class MLP(nn.Sequential):
+    def __init__(self, inputs: int, hidden: Sequence[int], keys: ModelKeys) -> None:
+        # A layer norm leaves nothing of one number, and only a sign of two.
+        layers: list[nn.Module] = [nn.LayerNorm(inputs)] if keys.input_norm and inputs > 2 else []
+        for width in hidden:
+            layers += [initialized(nn.Linear(inputs, width), keys), activation(keys)]
+            if keys.layer_norm:
+                layers.append(nn.LayerNorm(width))
+            inputs = width
+        super().__init__(*layers)
+        self.width = inputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        # On rows alone, an activation works in place with no view for autograd to undo.
+        return super().forward(x.flatten(0, -2)).view(*x.shape[:-1], self.width)
+
+
+class CNN(nn.Sequential):
+    """Strided convolutions down to at most 8 x 8, then one that may cover a tiny board whole."""
+
+    def __init__(self, shape: tuple[int, int, int], keys: ModelKeys) -> None:
+        channels, *sides = shape
+        convolutions = []
+        if max(sides) > 40:
+            patch = (min(4, sides[0]), min(4, sides[1]))
+            convolutions.append(nn.Conv2d(channels, 16, patch, stride=patch))
+            channels, sides = 16, [side // p for side, p in zip(sides, patch, strict=True)]
+        while max(sides) > 8:
+            convolutions.append(nn.Conv2d(channels, 32, 3, stride=2, padding=1))
+            channels, sides = 32, [ceil(side / 2) for side in sides]
+        kernel = (min(3, sides[0]), min(3, sides[1]))
+        cells = (sides[0] - kernel[0] + 1) * (sides[1] - kernel[1] + 1)
+        filters = max(32, 128 // cells)
+        convolutions.append(nn.Conv2d(channels, filters, kernel))
+        layers = [part for c in convolutions for part in (initialized(c, keys), activation(keys))]
+        super().__init__(*layers, nn.Flatten())
+        self.width = filters * cells
+
+
+class DefaultEncoder(nn.Module):
+    """A CNN for each grid, then an MLP over those, the feature vector and any extra inputs."""
+
+    def __init__(self, featurizer: Featurizer, extra: int, keys: ModelKeys) -> None:
+        super().__init__()
+        # A plain list: the grids' statistics belong to the featurizer, which encoders share.
+        self._grids = [grid for grid in featurizer.grids if isinstance(grid, Grid)]
+        cnns = [CNN(grid.shape, keys) for grid in self._grids]
+        self.cnns = nn.ModuleList(cnns)
+        self.mlp = MLP(featurizer.width + sum(c.width for c in cnns) + extra, keys.hidden, keys)
+        self.width = self.mlp.width
+
+    def forward(self, observation: Tree, features: Tensor, extras: Iterable[Tensor] = ()) -> Tensor:
+        seen = [
+            cnn(grid(observation)).reshape(*features.shape[:-1], cnn.width)
+            for grid, cnn in zip(self._grids, self.cnns, strict=True)
+        ]
+        return self.mlp(joined([features, *seen, *extras]))
+
+
+class OwnEncoder(nn.Module):
+    """The user's encoder behind the same call. One more layer mixes in any extra inputs."""
+
+    def __init__(self, module: nn.Module, width: int, extra: int, keys: ModelKeys) -> None:
+        super().__init__()
+        self.module = module
+        self.mix = MLP(width + extra, keys.hidden[-1:], keys) if extra else None
+        self.width = self.mix.width if self.mix else width
+
+    def forward(self, observation: Tree, features: Tensor, extras: Iterable[Tensor] = ()) -> Tensor:
+        x = self.module(observation).float()
+        return self.mix(joined([x, *extras])) if self.mix else x

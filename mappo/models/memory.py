@@ -1,0 +1,54 @@
+"""A GRU or LSTM that runs over time and can start afresh inside a sequence."""
+
+import torch
+from torch import Tensor, nn
+
+from mappo.models.gru_scan import gru_scan
+
+
+class Memory(nn.Module):
+    """Maps `x [T, ..., inputs]` and `memory [..., width]` to `[T, ..., size]` and the new memory.
+
+    The memory is cleared before a step where `first [T, ...]` holds, and moves only where
+    `active [T, ...]` does. An LSTM's memory is its hidden and its cell state, end to end.
+    """
+
+    def __init__(self, inputs: int, size: int, kind: str = "gru", orthogonal: bool = True) -> None:
+        super().__init__()
+        self.cell = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}[kind](inputs, size)
+        self.size = size
+        self.width = size if kind == "gru" else 2 * size
+        if orthogonal:
+            for name, parameter in self.cell.named_parameters():
+                (nn.init.orthogonal_ if "weight" in name else nn.init.zeros_)(parameter)
+
+    def initial(self, *axes: int) -> Tensor:
+        return self.cell.weight_hh.new_zeros(*axes, self.width)
+
+    def forward(
+        self, x: Tensor, memory: Tensor, first: Tensor, active: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        active = torch.ones_like(first) if active is None else active
+        fast = isinstance(self.cell, nn.GRUCell) and len(x) > 1
+        states = (gru_scan if fast else scan)(
+            self.cell,
+            x.flatten(1, -2),
+            memory.flatten(0, -2),
+            first.flatten(1)[..., None],
+            active.flatten(1)[..., None],
+        ).view(*first.shape, self.width)
+        return (states if self.width == self.size else states[..., : self.size]), states[-1]
+
+
+def scan(cell: nn.Module, x: Tensor, memory: Tensor, first: Tensor, active: Tensor) -> Tensor:
+    """The plain loop: the memory `[N, width]` after each step of `x [T, N, inputs]`."""
+    states = []
+    for x_t, first_t, active_t in zip(x, first, active, strict=True):
+        memory = torch.where(first_t, 0.0, memory)
+        if isinstance(cell, nn.LSTMCell):
+            moved = torch.cat(cell(x_t, memory.chunk(2, -1)), -1)
+        else:
+            moved = cell(x_t, memory)
+        memory = torch.where(active_t, moved, memory)
+        states.append(memory)
+    return torch.stack(states)

@@ -1,0 +1,134 @@
+"""Everything with weights or statistics in one run, built from the spec and the keys."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mappo.config.keys import CriticKeys, ModelKeys
+from mappo.errors import UsageError
+from mappo.models import probe
+from mappo.models.actor import Actor
+from mappo.models.critic import Critic
+from mappo.models.features import Featurizer
+from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
+from mappo.models.layers import ByGroup, DefaultEncoder, OwnEncoder
+from mappo.models.moments import RunningMoments
+from mappo.models.players import GroupPolicy, Player, call_model
+from mappo.ranks import Ranks
+from mappo.spec import EnvSpec, GroupSpec, View
+from mappo.trees import Tree, tree_map
+
+Maker = Callable[[Any], nn.Module]
+"""A module class or a function that builds one. A module itself is copied for each use."""
+
+
+@dataclass(frozen=True)
+class OwnModels:
+    """The user's replacements."""
+
+    encoder: Maker | None = None
+    actor: Maker | None = None
+    critic: Maker | None = None
+
+    def __bool__(self) -> bool:
+        return any(maker is not None for maker in vars(self).values())
+
+
+class Networks(nn.Module):
+    def __init__(
+        self,
+        spec: EnvSpec,
+        keys: ModelKeys,
+        plan: CriticKeys,
+        own: OwnModels,
+        fixed: Mapping[str, Player] | None = None,
+    ) -> None:
+        super().__init__()
+        fixed = fixed or {}
+        self.trained = tuple(name for name in spec.groups if name not in fixed)
+        self.sees_actions = plan.actions
+        self.players = ByGroup()
+        for name, group in spec.groups.items():
+            self.players[name] = fixed.get(name) or build_policy(group, keys, own)
+            self.players[name].reads_tree |= bool(own)
+
+        state_space = spec.state_space if plan.input == "state" else None
+        self.state = None
+        if state_space is not None:
+            self.state = Featurizer(state_space, keys.normalize_observations)
+        self.reads_state_tree = bool(self.state and (own.critic is not None or self.state.grids))
+        self.critic_spec = CriticSpec(
+            {name: self.players[name].spec for name in spec.groups},
+            self.trained,
+            state_space,
+            self.state.width if self.state else 0,
+        )
+        if own.critic is not None:
+            self.critic = _build(own.critic, self.critic_spec, "critic")
+        else:
+            self.critic = Critic(
+                self.critic_spec,
+                keys,
+                plan,
+                lambda name: _encoder(self.players[name], 0, keys, own),
+                self.state,
+                own.encoder is not None,
+            )
+        # The critic works in standardised units; these turn its outputs into returns.
+        self.value_moments = ByGroup({name: RunningMoments(1) for name in self.trained})
+
+    def critic_inputs(self, view: View, groups: dict[str, Inputs]) -> CriticInputs:
+        first = view.first[None]
+        if self.state is None:
+            return CriticInputs(groups, first)
+        state = tree_map(lambda x: x[None], view.state)
+        return CriticInputs(groups, first, state, self.state(state, torch.ones_like(first)))
+
+    def learn_statistics(self, inputs: CriticInputs, ranks: Ranks) -> None:
+        for name, group in inputs.groups.items():
+            self.players[name].featurizer.update(group.observation, group.observed, ranks)
+        if self.state is not None:
+            self.state.update(inputs.state, torch.ones_like(inputs.first), ranks)
+
+    def values(self, inputs: CriticInputs, memory: Tree) -> tuple[dict[str, Tensor], Tree]:
+        """Each trained group's `[T, B, A]` values, in standardised units."""
+        values, memory = call_model(self.critic, inputs, memory)
+        return {self.trained[0]: values} if isinstance(values, Tensor) else values, memory
+
+
+def build_policy(group: GroupSpec, keys: ModelKeys, own: OwnModels) -> GroupPolicy:
+    def make_actor(player: GroupPolicy) -> nn.Module:
+        if own.actor is not None:
+            return _build(own.actor, player.spec, "actor")
+        return Actor(
+            player.spec, keys, player.agent_id, lambda extra: _encoder(player, extra, keys, own)
+        )
+
+    policy = GroupPolicy(group, keys, keys.agent_id is True and len(group.agents) > 1, make_actor)
+    policy.reads_tree |= bool(own)
+    return policy
+
+
+def _encoder(
+    player: Player, extra: int, keys: ModelKeys, own: OwnModels
+) -> DefaultEncoder | OwnEncoder:
+    if own.encoder is None:
+        return DefaultEncoder(player.featurizer, extra, keys)
+    module = _build(own.encoder, player.group.observation_space, "encoder")
+    return OwnEncoder(module, probe.encoder_width(module, player.group), extra, keys)
+
+
+def _build(maker: Maker, argument: Any, role: str) -> nn.Module:
+    name = getattr(maker, "__name__", type(maker).__name__)
+    call = f"{name}({'space' if role == 'encoder' else 'spec'})"
+    if isinstance(maker, nn.Module):
+        return deepcopy(maker).to(torch.device("cpu"))
+    with probe.explained(f"The {role} is built as {call}"):
+        module = maker(argument)
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"{call} gave a {type(module).__name__}. The {role} must be an nn.Module.")
+    return module

@@ -1,0 +1,169 @@
+"""Whoever chooses a group's actions: its trained policy, or a fixed stand-in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import log
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mappo.config.keys import ModelKeys
+from mappo.models.actions import ActionCodec
+from mappo.models.distribution import Action, Distribution
+from mappo.models.features import Featurizer
+from mappo.models.inputs import ActorSpec, Inputs
+from mappo.spec import GroupSpec, Slots
+from mappo.trees import Tree, tree_map
+
+LOG_STD_RANGE = (-5.0, 2.0)
+
+
+@dataclass(frozen=True)
+class Recall:
+    """All that a group carries from one step to the next."""
+
+    memory: Tree = None  # [B, A, ...]
+    previous_action: Tensor | None = None  # [B, A, outputs]
+    previous_reward: Tensor | None = None  # [B, A] summed since the slot last acted
+
+    def paid(self, reward: Tensor) -> "Recall":
+        if self.previous_reward is None:
+            return self
+        return replace(self, previous_reward=self.previous_reward + reward)
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """What one group chose."""
+
+    action: Action  # [T, B, A, ...] as sampled, before clipping to the space
+    log_prob: Tensor  # [T, B, A] joint over the action's parts
+    outputs: Tensor | None  # [T, B, A, outputs] the actor's; stored only for the KL penalty
+
+
+@dataclass(frozen=True)
+class Move:
+    inputs: Inputs  # [1, B, A, ...]
+    action: Tree  # [B, A, ...] for the environment
+    recall: Recall  # to carry on with, if the move is played
+    decisions: Decisions | None = None  # if it was sampled from a trained policy
+
+
+def call_model(model: nn.Module, inputs: Any, memory: Tree) -> tuple[Any, Tree]:
+    """A model with no memory may return its outputs alone."""
+    result = model(inputs, memory)
+    return result if isinstance(result, tuple) else (result, None)
+
+
+def initial_memory(model: Any, batch: int, device: torch.device) -> Tree:
+    memory = model.initial_memory(batch) if hasattr(model, "initial_memory") else None
+    return tree_map(lambda x: x.detach().to(device).clone(), memory)
+
+
+class Player(nn.Module):
+    """Reads a group's observations and writes its actions. It holds no state of play."""
+
+    def __init__(self, group: GroupSpec, normalize: bool) -> None:
+        super().__init__()
+        self.group = group
+        self.featurizer = Featurizer(group.observation_space, normalize)
+        self.codec = ActionCodec(group.action_space)
+        self.spec = ActorSpec(
+            group.agents,
+            group.observation_space,
+            group.action_space,
+            self.featurizer.width,
+            self.codec.width,
+        )
+        # Whether any model reads `Inputs.observation`. Ours read only the features and the grids.
+        self.reads_tree = len(self.featurizer.grids) > 0
+
+    def perceive(self, slots: Slots) -> Inputs:
+        """The slots as a sequence of one step."""
+        tree, observed = tree_map(lambda x: x[None], slots.observation), slots.observed[None]
+        return Inputs(
+            self.featurizer.blank_absent(tree, observed) if self.reads_tree else tree,
+            self.featurizer(tree, observed),
+            slots.live[None],
+            observed,
+            slots.acting[None],
+            slots.first[None],
+            None if slots.action_mask is None else slots.action_mask[None],
+        )
+
+    def initial_recall(self, batch: int) -> Recall:
+        return Recall()
+
+    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
+        """Choose actions: sampled with `generator`, or greedily without one."""
+        raise NotImplementedError
+
+
+class GroupPolicy(Player):
+    """One actor, shared by a group's agents."""
+
+    def __init__(
+        self,
+        group: GroupSpec,
+        keys: ModelKeys,
+        agent_id: bool,
+        make_actor: Callable[["GroupPolicy"], nn.Module],
+    ) -> None:
+        super().__init__(group, keys.normalize_observations)
+        self.keys, self.agent_id = keys, agent_id
+        self.actor = make_actor(self)
+        low, high = LOG_STD_RANGE
+        share = min(max((keys.log_std - low) / (high - low), 0.01), 0.99)
+        start = torch.full((self.codec.means,), log(share / (1 - share)))
+        self.spread = nn.Parameter(start) if self.codec.means else None
+
+    def log_std(self) -> Tensor | None:
+        """Bounded smoothly, since a clamped one could never come back from its bound."""
+        low, high = LOG_STD_RANGE
+        return None if self.spread is None else low + (high - low) * self.spread.sigmoid()
+
+    def with_agent_id(self, inputs: Inputs) -> Inputs:
+        if not self.agent_id:
+            return inputs
+        one_hot = torch.eye(len(self.group.agents), device=inputs.first.device)
+        return replace(inputs, agent_id=one_hot.expand(*inputs.first.shape, -1))
+
+    def forward(self, inputs: Inputs, memory: Tree) -> tuple[Distribution, Tree]:
+        outputs, memory = call_model(self.actor, self.with_agent_id(inputs), memory)
+        return Distribution(outputs, inputs.action_mask, self.codec.runs, self.log_std()), memory
+
+    def initial_recall(self, batch: int) -> Recall:
+        device, axes = self.codec.starts.device, (batch, len(self.group.agents))
+        return Recall(
+            initial_memory(self.actor, batch, device),
+            torch.zeros(*axes, self.codec.width, device=device)
+            if self.keys.previous_action
+            else None,
+            torch.zeros(axes, device=device) if self.keys.previous_reward else None,
+        )
+
+    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
+        inputs = self.perceive(slots)
+        last_action, last_reward = recall.previous_action, recall.previous_reward
+        if last_action is not None:
+            last_action = torch.where(slots.first[..., None], 0.0, last_action)
+            inputs = replace(inputs, previous_action=last_action[None])
+        if last_reward is not None:
+            last_reward = torch.where(slots.first | ~slots.live, 0.0, last_reward)
+            inputs = replace(inputs, previous_reward=last_reward[None])
+
+        distribution, memory = self(inputs, recall.memory)
+        if generator is None:
+            chosen, decisions = distribution.mode(), None
+        else:
+            chosen = distribution.sample(generator)
+            decisions = Decisions(chosen, distribution.log_prob(chosen), distribution.outputs)
+        action = self.codec.to_space(tree_map(lambda x: x[0], chosen))
+
+        if last_action is not None:
+            encoded = self.codec.encode(action, slots.acting)
+            last_action = torch.where(slots.acting[..., None], encoded, last_action)
+        if last_reward is not None:
+            last_reward = torch.where(slots.acting, 0.0, last_reward)
+        return Move(inputs, action, Recall(memory, last_action, last_reward), decisions)
