@@ -1,0 +1,165 @@
+"""Collection: one actor call per group and step, and the critic over many steps at once."""
+
+from dataclasses import replace
+from math import ceil, nan
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mappo.algorithm.rollout import Rollout, StepWriter, allocate
+from mappo.models.inputs import CriticInputs
+from mappo.models.networks import Networks
+from mappo.models.players import Move, initial_memory
+from mappo.spec import BatchedEnv, Outcome, TimeStep, View
+from mappo.trees import Tree, tree_items, tree_map
+
+
+class Collector:
+    """Owns what lasts between rollouts: the current view and the memories."""
+
+    def __init__(
+        self,
+        env: BatchedEnv,
+        view: View,  # from `env.reset`
+        networks: Networks,
+        generator: torch.Generator,
+        length: int,
+        chunk: int,
+        block_steps: int = 1 << 16,
+        keep_outputs: bool = False,
+    ) -> None:
+        self.env, self.view, self.networks, self.generator = env, view, networks, generator
+        self.length = length
+        self.players = {name: networks.players[name] for name in networks.players}
+        self.recalls = {name: p.initial_recall(env.num_envs) for name, p in self.players.items()}
+        self.critic_memory = initial_memory(networks.critic, env.num_envs, view.first.device)
+        self.metrics: dict[str, Tensor] = {}  # the environment's own: [sum, count] per rollout
+        self._block = max(1, block_steps // env.num_envs)
+        self._valued = 0  # steps of this rollout that the critic has seen
+        self.rollout = rollout = self._allocate(chunk, keep_outputs)
+        self._write_before = StepWriter((rollout.inputs, rollout.decisions), keep_time_axis=True)
+        self._write_after = StepWriter((rollout.outcomes, rollout.done), keep_time_axis=False)
+
+    @torch.no_grad()
+    def collect(self) -> Rollout:
+        rollout = self.rollout
+        self._valued, self.metrics = 0, {}
+        for final_values in rollout.final_values.values():
+            final_values.fill_(nan)  # so that a missing bootstrap cannot pass for a value of 0
+        for t in range(self.length):
+            if t % rollout.chunk == 0:
+                for name, stored in rollout.actor_memory.items():
+                    _store(stored, t // rollout.chunk, self.recalls[name].memory)
+            moves = self._moves(self.view)
+            decisions = {name: move.decisions for name, move in moves.items()}
+            self._write_before(t, (self._critic_inputs(self.view, moves), decisions))
+            step = self.env.step({name: move.action for name, move in moves.items()})
+            self._write_after(t, (step.outcomes, step.view.first))
+            self.recalls = {k: m.recall.paid(step.outcomes[k].reward) for k, m in moves.items()}
+            if step.final is not None:
+                self._value_final(t, step)
+            self._add_metrics(step.metrics)
+            self.view = step.view
+        for name, outcome in rollout.outcomes.items():  # an empty slot may hold anything, even NaN
+            reward, live = outcome.reward, rollout.inputs.groups[name].live
+            reward.copy_(torch.where(live, reward, reward.nan_to_num(0, 0, 0)))
+        self._value_until(self.length)
+        _store(rollout.values, self.length, self._bootstrap(self.view))
+        return rollout
+
+    def _moves(self, view: View) -> dict[str, Move]:
+        return {
+            name: player.step(view.groups[name], self.recalls[name], self.generator)
+            for name, player in self.players.items()
+        }
+
+    def _critic_inputs(self, view: View, moves: dict[str, Move]) -> CriticInputs:
+        groups = {name: move.inputs for name, move in moves.items()}
+        if self.networks.sees_actions:
+            for name, move in moves.items():
+                action = self.players[name].codec.encode(move.action, view.groups[name].acting)
+                groups[name] = replace(move.inputs, action=action[None])
+        return self.networks.critic_inputs(view, groups)
+
+    def _values(self, inputs: CriticInputs) -> tuple[dict[str, Tensor], Tree]:
+        values, memory = self.networks.values(inputs, self.critic_memory)
+        moments = self.networks.value_moments
+        return {name: moments[name].restore(values[name]) for name in moments}, memory
+
+    def _value_until(self, end: int) -> None:
+        """Run the critic over the stored steps before `end`, stopping at each chunk's start."""
+        rollout, chunk = self.rollout, self.rollout.chunk
+        while (start := self._valued) < end:
+            stop = min(end, start + self._block)
+            if self.critic_memory is not None:
+                stop = min(stop, start - start % chunk + chunk)
+                if start % chunk == 0:
+                    _store(rollout.critic_memory, start // chunk, self.critic_memory)
+            steps = slice(start, stop)
+            inputs = tree_map(lambda x, steps=steps: x[steps], rollout.inputs)
+            values, self.critic_memory = self._values(inputs)
+            _store(rollout.values, steps, values)
+            self._valued = stop
+
+    def _value_final(self, t: int, step: TimeStep) -> None:
+        if self.critic_memory is not None:
+            self._value_until(t + 1)
+        assert step.final is not None
+        groups = {  # whoever is valued here carries on with the memory from before the reset
+            name: replace(slots, first=slots.first & ~step.outcomes[name].truncated)
+            for name, slots in step.final.groups.items()
+        }
+        final = View(groups, torch.zeros_like(step.final.first), step.final.state)
+        _store(self.rollout.final_values, t, self._bootstrap(final))
+
+    def _bootstrap(self, view: View) -> dict[str, Tensor]:
+        """Value a view that is not part of the rollout. No memory moves on."""
+        if self.networks.sees_actions or self._needs_recall:
+            inputs = self._critic_inputs(view, self._moves(view))
+        else:
+            groups = {name: p.perceive(view.groups[name]) for name, p in self.players.items()}
+            inputs = self.networks.critic_inputs(view, groups)
+        return {name: values[0] for name, values in self._values(inputs)[0].items()}
+
+    @property
+    def _needs_recall(self) -> bool:
+        """Whether the inputs hold a previous action or reward, which only a move fills in."""
+        recalls = self.recalls.values()
+        return any(r.previous_action is not None or r.previous_reward is not None for r in recalls)
+
+    def _add_metrics(self, metrics: dict[str, Tensor]) -> None:
+        for name, values in metrics.items():
+            sums = torch.stack([values.float().nansum(), (~values.isnan()).sum()])
+            self.metrics[name] = self.metrics.get(name, 0) + sums
+
+    @torch.no_grad()
+    def _allocate(self, chunk: int, keep_outputs: bool) -> Rollout:
+        """The shapes come from a move that is thought through but not played."""
+        moves, trained = self._moves(self.view), self.networks.trained
+        decisions: dict[str, Any] = {name: moves[name].decisions for name in trained}
+        if not keep_outputs:
+            decisions = {name: replace(d, outputs=None) for name, d in decisions.items()}
+        example = tree_map(lambda x: x[0], (self._critic_inputs(self.view, moves), decisions))
+        masks = {name: self.view.groups[name].live for name in self.players}
+        values = {name: masks[name].float() for name in trained}
+        memory = {name: self.recalls[name].memory for name in trained}
+        recurrent = any(tree_items((memory, self.critic_memory)))
+        chunk = min(chunk, self.length) if recurrent else 1
+        return Rollout(
+            inputs=allocate(example[0], self.length),
+            decisions=allocate(example[1], self.length),
+            outcomes=allocate(
+                {k: Outcome(m.float(), m, m, m) for k, m in masks.items()}, self.length
+            ),
+            done=allocate(self.view.first, self.length),
+            values=allocate(values, self.length + 1),
+            final_values=allocate(values, self.length),
+            actor_memory=allocate(memory, ceil(self.length / chunk)),
+            critic_memory=allocate(self.critic_memory, ceil(self.length / chunk)),
+            chunk=chunk,
+        )
+
+
+def _store(storage: Tree, index: int | slice, value: Tree) -> None:
+    tree_map(lambda stored, new: stored[index].copy_(new), storage, value)

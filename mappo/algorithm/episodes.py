@@ -1,0 +1,49 @@
+"""Episode returns and lengths, in the environment's own rewards, for a whole rollout at once."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Entry `[k, b]` is the k-th episode of environment b that this rollout touched."""
+
+    ended: Tensor  # [T + 1, B]
+    returns: Tensor  # [T + 1, B, A] undiscounted
+    lengths: Tensor  # [T + 1, B, A] steps for which the slot was live
+
+    def per_agent(self, values: Tensor) -> Tensor:
+        """`[T + 1, B]`: the mean over the agents that took part in each episode."""
+        return values.sum(-1) / self._took_part().sum(-1).clamp(min=1)
+
+    def counted(self) -> Tensor:
+        """`[T + 1, B]`: the episodes that ended, and that this group took part in."""
+        return self.ended & self._took_part().any(-1)
+
+    def sum_and_count(self, values: Tensor) -> Tensor:
+        counted = self.counted()
+        return torch.stack([(self.per_agent(values) * counted).sum(), counted.sum()])
+
+    def _took_part(self) -> Tensor:
+        return (self.lengths > 0) | (self.returns != 0)
+
+
+class EpisodeLog:
+    """One group's running totals."""
+
+    def __init__(self, envs: int, slots: int, device: torch.device) -> None:
+        self.open = torch.zeros(2, envs, slots, dtype=torch.float64, device=device)
+
+    def add(self, reward: Tensor, live: Tensor, done: Tensor) -> Episodes:
+        """Take `reward` and `live` as `[T, B, A]`, and `done` as `[T, B]`."""
+        ends = done.cumsum(0)
+        steps = torch.stack([reward.double(), live.double()])
+        episode = (ends - done.long())[None, ..., None].expand_as(steps)
+        totals = torch.cat([self.open[:, None], torch.zeros_like(steps)], 1)
+        totals.scatter_add_(1, episode, steps)
+        unfinished = ends[-1][None, None, :, None].expand_as(totals[:, :1])
+        self.open.copy_(totals.gather(1, unfinished)[:, 0])
+        ended = torch.arange(len(done) + 1, device=done.device)[:, None] < ends[-1]
+        return Episodes(ended, *totals)

@@ -1,0 +1,73 @@
+"""Faults in a rollout. One flag is kept on the device; only if it is up is the fault named."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mappo.algorithm.rollout import Rollout
+from mappo.errors import RunError
+from mappo.models.networks import Networks
+from mappo.trees import path_name, tree_items
+
+_AT_SOURCE = "Fix it where the environment computes it."
+
+
+def any_fault(rollout: Rollout, networks: Networks) -> Tensor:
+    return torch.stack([rows.any() for _, rows, _ in _suspects(rollout, networks)]).any()
+
+
+def name_fault(rollout: Rollout, networks: Networks, steps_before: int) -> RunError:
+    """The earliest fault, since later ones tend to follow from it."""
+    found = [
+        (rows.nonzero()[0].tolist(), group, problem)
+        for group, rows, problem in _suspects(rollout, networks)
+        if rows.any()
+    ]
+    if not found:
+        return RunError("Another rank found a fault in its rollout; its message names it.")
+    (t, env, *slot), group, problem = min(found, key=lambda fault: fault[0][0])
+    who = f"agent {networks.players[group].group.agents[slot[0]]!r}, " if group else ""
+    return RunError(f"{who}step {steps_before + t} of environment {env}: {problem}")
+
+
+def _suspects(rollout: Rollout, networks: Networks) -> Iterator[tuple[str | None, Tensor, str]]:
+    """Each check as its group, the `[T, B]` or `[T, B, A]` rows that fail it, and what to say."""
+    for path, x in tree_items(rollout.inputs.state):
+        if x.is_floating_point():
+            yield (
+                None,
+                _not_finite(x, 2),
+                f"{path_name('state', path)} is NaN or infinite. {_AT_SOURCE}",
+            )
+    for name, group in rollout.inputs.groups.items():
+        for path, x in tree_items(group.observation):
+            if x.is_floating_point():
+                problem = f"{path_name('observation', path)} is NaN or infinite. {_AT_SOURCE}"
+                yield name, _not_finite(x, 3) & group.observed, problem
+        if group.action_mask is not None:
+            sizes = [
+                size for count, size in networks.players[name].codec.runs for _ in range(count)
+            ]
+            legal = torch.stack([part.any(-1) for part in group.action_mask.split(sizes, -1)]).all(
+                0
+            )
+            problem = "the action mask allows nothing. Allow an action, such as one that waits."
+            yield name, group.acting & ~legal, problem
+    for name, outcome in rollout.outcomes.items():
+        yield name, ~outcome.reward.isfinite(), f"the reward is NaN or infinite. {_AT_SOURCE}"
+    for name, final_values in rollout.final_values.items():
+        outcome, live = rollout.outcomes[name], rollout.inputs.groups[name].live
+        needed = (
+            live & outcome.truncated & ~outcome.terminated & rollout.values[name][:-1].isfinite()
+        )
+        problem = (
+            "it was truncated, but its final observation or state is missing or NaN. Return what "
+            "stood before the reset as TimeStep.final."
+        )
+        yield name, needed & ~final_values.isfinite(), problem
+
+
+def _not_finite(x: Tensor, axes: int) -> Tensor:
+    # Zero times anything finite is zero, and this is several times as fast as isfinite().all().
+    return (x.unsqueeze(axes).flatten(axes) * 0).sum(-1).isnan()

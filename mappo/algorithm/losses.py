@@ -1,0 +1,37 @@
+"""PPO's losses, per row. The learner masks and averages them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """The clipped surrogate, as a loss."""
+    ratio = log_ratio.exp()
+    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    return -gain
+
+
+def value_loss(
+    value: Tensor, old_value: Tensor, target: Tensor, clip: float | None, delta: float | None
+) -> Tensor:
+    """Half the squared error, or Huber's. With `clip`, the worse of the free and the held value."""
+
+    def error(prediction: Tensor) -> Tensor:
+        if delta is None:
+            return 0.5 * (prediction - target).square()
+        return functional.huber_loss(prediction, target, reduction="none", delta=delta)
+
+    if clip is None:
+        return error(value)
+    return torch.maximum(error(value), error(value.clamp(old_value - clip, old_value + clip)))
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """An unbiased estimate of KL(old || new) that is never negative."""
+    return log_ratio.expm1() - log_ratio
+
+
+def adapt_kl_penalty(weight: Tensor, kl: Tensor, target: float) -> Tensor:
+    """RLlib's rule: half as much again above twice the target, and half below half of it."""
+    return weight * torch.where(kl > 2 * target, 1.5, torch.where(kl < target / 2, 0.5, 1.0))

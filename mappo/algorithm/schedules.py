@@ -1,0 +1,25 @@
+"""The settings that change as training goes on."""
+
+from dataclasses import dataclass
+from math import cos, pi
+
+from torch import Tensor
+
+from mappo.config.keys import PPOKeys
+
+
+@dataclass(frozen=True)
+class Rates:
+    lr: float | Tensor
+    critic_lr: float | Tensor
+    entropy: float | Tensor
+
+
+def scheduled(keys: PPOKeys, progress: float) -> Rates:
+    """The rates at a share of the horizon. Past 1 they hold their last values."""
+    progress = min(progress, 1.0)
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + cos(pi * progress)) / 2}
+    share = keys.lr_final + (1 - keys.lr_final) * left[keys.lr_schedule]
+    final = keys.entropy if keys.entropy_final is None else keys.entropy_final
+    entropy = keys.entropy + (final - keys.entropy) * progress
+    return Rates(keys.lr * share, (keys.critic_lr or keys.lr) * share, entropy)
