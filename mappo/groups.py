@@ -44,6 +44,38 @@ def assign_groups(spec: EnvSpec, rule: str | Mapping[str, list[str]]) -> EnvSpec
     return replace(spec, groups=groups)
 
 
+def single_out(spec: EnvSpec, fixed: Iterable[str]) -> EnvSpec:
+    """Check the names under `fixed`. One that is an agent's gives that agent a group of its own."""
+    groups = dict(spec.groups)
+    for name in fixed:
+        if name in spec.groups:
+            continue
+        homes = [k for k, group in groups.items() if name in map(str, group.agents)]
+        if not homes:
+            agents = [agent for group in spec.groups.values() for agent in group.agents]
+            raise UsageError(
+                f"fixed.{name} names no group and no agent. The groups are {listing(spec.groups)}, "
+                f"and the agents are {listing(agents)}."
+            )
+        home = groups[homes[0]]
+        others = tuple(agent for agent in home.agents if str(agent) != name)
+        groups[homes[0]] = replace(home, agents=others)
+        groups[name] = replace(home, agents=tuple(a for a in home.agents if a not in others))
+    return replace(spec, groups={name: group for name, group in groups.items() if group.agents})
+
+
+def as_globs(spec: EnvSpec) -> dict[str, list[str]]:
+    """A value of the `groups` key that gives these very groups."""
+    everyone = [str(agent) for group in spec.groups.values() for agent in group.agents]
+    globs = {}
+    for name, group in spec.groups.items():
+        members = [str(agent) for agent in group.agents]
+        glob = re.sub(r"\d+$", "", members[0]) + "*"
+        exact = [agent for agent in everyone if fnmatchcase(agent, glob)] == members
+        globs[name] = [glob] if exact else members
+    return globs
+
+
 def match_globs(
     agents: Iterable[AgentID], globs: Mapping[str, list[str]], key: str
 ) -> dict[AgentID, str]:

@@ -157,7 +157,7 @@ class Config(Section):
         "auto", "Who shares an actor; auto joins agents with equal spaces and names but a number"
     )
     fixed: dict[str, str] = key(
-        {}, "fixed.GROUP is not trained and plays as: random, a run folder, or module:callable"
+        {}, "fixed.GROUP or .AGENT is not trained and plays as: random, a run, or module:callable"
     )
     trust: bool = key(False, "Let a run named under fixed import the model code that it names")
     env: EnvKeys = Field(default_factory=EnvKeys)

@@ -1,0 +1,5 @@
+import sys
+
+from mappo.cli import main
+
+sys.exit(main())

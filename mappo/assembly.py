@@ -1,0 +1,64 @@
+"""From a config to the parts of a run. Nothing is written, and all bad input is refused here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+
+from mappo.adapters import EnvSource, open_source
+from mappo.config import Config
+from mappo.errors import UsageError
+from mappo.fixed import fixed_players
+from mappo.imports import load_object
+from mappo.models.checks import check_models
+from mappo.models.networks import Networks, OwnModels
+from mappo.plan import Plan, make_plan, resolve_device
+from mappo.ranks import ALONE, Ranks
+
+STREAMS = ("weights", "environment", "sampling", "evaluation")
+
+
+@dataclass(frozen=True)
+class Assembly:
+    source: EnvSource
+    plan: Plan
+    own: OwnModels
+    networks: Networks
+    device: torch.device
+
+
+def assemble(
+    config: Config, env: Callable[..., Any] | None, own: OwnModels, ranks: Ranks = ALONE
+) -> Assembly:
+    if env is None and config.env.id is None:
+        raise UsageError("No environment was given. Set env.id, or pass env= to the Trainer.")
+    if env is not None and config.env.id is not None:  # the stored config must not name another
+        config = config.replace({"env.id": None, "env.kwargs": config.env.kwargs})
+    own = _with_named_models(own, config)
+    device = resolve_device(config.device)
+    source = open_source(config.env, env, device)
+    plan = ranks.gather(make_plan(config, source, device, own.actor is not None))[0]
+    config = plan.config
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(stream_seed(plan.seed, "weights"))
+        fixed = fixed_players(plan.spec, config.fixed, config.model, device, config.trust)
+        networks = Networks(plan.spec, config.model, config.critic, own, fixed)
+        if own:
+            check_models(networks, own)
+    return Assembly(source, plan, own, networks.to(device), device)
+
+
+def stream_seed(seed: int, stream: str, *more: int) -> int:
+    """An independent seed for each use of the run's one seed."""
+    return int(np.random.SeedSequence([seed, STREAMS.index(stream), *more]).generate_state(1)[0])
+
+
+def _with_named_models(own: OwnModels, config: Config) -> OwnModels:
+    """A model given in code wins over one that the config names."""
+    makers = {}
+    for role in (field.name for field in fields(own)):
+        given, name = getattr(own, role), getattr(config.model, role)
+        makers[role] = load_object(name) if given is None and name else given
+    return OwnModels(**makers)

@@ -1,0 +1,79 @@
+"""Hooks into training, and loss terms of your own."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from mappo.algorithm.learner import ActorPass, CriticPass
+from mappo.algorithm.rollout import Rollout
+from mappo.errors import UsageError
+
+if TYPE_CHECKING:
+    from mappo.trainer import Trainer
+
+
+class Callback:
+    """Override what you need. A plain function `f(trainer, metrics)` serves as `on_update`."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """Before the first rollout, also of a resumed run."""
+
+    def on_rollout(self, trainer: "Trainer", rollout: Rollout) -> None:
+        """Between collection and the update. Changes to its rewards are learned from."""
+
+    def on_update(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        """After each update. What you add to `metrics` is logged. `trainer.stop()` ends it."""
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """After the last update has been saved."""
+
+    def actor_loss(self, batch: ActorPass) -> Tensor | None:
+        """A term for an actor's loss: a scalar, or `[T, B, A]` to be averaged over `batch.mask`."""
+        return None
+
+    def critic_loss(self, batch: CriticPass) -> Tensor | None:
+        """The same for the critic, once per group."""
+        return None
+
+
+class Hooks:
+    """The callbacks' methods by name, leaving out those that nobody overrides."""
+
+    def __init__(self, callbacks: Callback | Iterable[Any]) -> None:
+        names = [name for name in vars(Callback) if not name.startswith("_")]
+        self._hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in names}
+        for callback in callbacks if isinstance(callbacks, Iterable) else [callbacks]:
+            if isinstance(callback, type):
+                raise UsageError(f"callbacks takes instances: write {callback.__name__}().")
+            if not isinstance(callback, Callback):
+                if not callable(callback):
+                    raise UsageError(f"{callback!r} is neither a mappo.Callback nor a function.")
+                self._hooks["on_update"].append(callback)
+                continue
+            for name in names:
+                if getattr(type(callback), name) is not getattr(Callback, name):
+                    self._hooks[name].append(getattr(callback, name))
+
+    def call(self, name: str, *arguments: Any) -> None:
+        for hook in self._hooks[name]:
+            hook(*arguments)
+
+    def loss_terms(self, name: str) -> list[Callable[[Any], Tensor]]:
+        return [_checked(hook) for hook in self._hooks[name]]
+
+
+def _checked(hook: Callable[[Any], Tensor | None]) -> Callable[[Any], Tensor]:
+    def term(batch: ActorPass | CriticPass) -> Tensor:
+        loss = hook(batch)
+        if loss is None:
+            return batch.mask.new_zeros(())
+        if not isinstance(loss, Tensor) or loss.shape not in ((), batch.mask.shape):
+            got = list(loss.shape) if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise UsageError(
+                f"{hook.__qualname__} returned {got}. Return a scalar tensor, or one of "
+                f"[T, B, A] = {list(batch.mask.shape)}."
+            )
+        return loss.float().where(batch.mask, 0.0)
+
+    return term

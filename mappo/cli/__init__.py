@@ -1,0 +1,65 @@
+"""The `mappo` command: arguments and printing only.
+
+Commands import torch only once their arguments are known to be good, so help and typos are quick.
+"""
+
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from difflib import get_close_matches
+from importlib import import_module
+
+from mappo import __version__
+from mappo.cli.terminal import complain, say, show_warning
+from mappo.errors import MappoError, UsageError
+
+COMMANDS = {
+    "train": "Train a policy, or resume a run",
+    "inspect": "Show the groups, tensors and memory of a config, and check its environment",
+    "eval": "Play whole episodes with a trained policy",
+    "export": "Write each group's actor as an ONNX file",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 when done, 2 for wrong input, 1 for a failed run, 130 or 143 after a signal."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            _dispatch(words)
+    except MappoError as error:
+        complain(f"error: {error}")
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            complain(stop.code)
+        return 1 if isinstance(stop.code, str) else int(stop.code or 0)
+    except BrokenPipeError:  # the reader has gone, and Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception:
+        complain(traceback.format_exc().rstrip())
+        return 1
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    if not words or words[0] in ("-h", "--help", "help"):
+        say("usage: mappo COMMAND [--help]\n\nMulti-agent PPO in pure PyTorch.\n")
+        say("\n".join(f"  {name:9}{text}" for name, text in COMMANDS.items()))
+    elif words[0] == "--version":
+        say(f"mappo {__version__}")
+    elif words[0] in COMMANDS:
+        import_module(f"mappo.cli.{words[0]}").run(words[1:])
+    else:
+        close = get_close_matches(words[0], COMMANDS, 1)
+        advice = (
+            f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
+        )
+        raise UsageError(f"Unknown command {words[0]!r}. {advice}")

@@ -1,0 +1,34 @@
+"""A run in a few lines: what was detected, and what each `auto` picked."""
+
+from mappo.assembly import Assembly
+from mappo.groups import listing
+from mappo.plan import size_text
+
+
+def overview(parts: Assembly) -> list[tuple[str, str]]:
+    plan, config = parts.plan, parts.plan.config
+    rows = [("environment", f"{config.env.id} ({parts.source.api})")]
+    for name, group in list(plan.spec.groups.items())[:8]:
+        fixed = f", fixed as {config.fixed[name]}" if name in config.fixed else ""
+        rows.append((f"group {name}", listing(group.agents) + fixed))
+    if len(plan.spec.groups) > 8:
+        rows.append(("", f"and {len(plan.spec.groups) - 8} more groups"))
+
+    critic = config.critic
+    sees = {"state": "the state", "observations": "everyone's observations"}.get(
+        critic.input, "each agent's own observation"
+    )
+    if "critic.input" in plan.reasons:
+        sees += f" (auto: {plan.reasons['critic.input']})"
+    extras = {
+        f"{critic.pool} pooling": critic.pool != "none",
+        "its agent's own observation": critic.own_observation and critic.input != "local",
+        "the others' actions": critic.actions,
+    }
+    extra = ", ".join(text for text, on in extras.items() if on)
+    rows.append(("critic", f"sees {sees}" + (f", with {extra}" if extra else "")))
+    workers = f", {plan.workers} workers" if not parts.source.batched else ""
+    size = f"{plan.envs} environments x {plan.length} steps ({size_text(plan.rollout_bytes)})"
+    rows.append(("rollout", size + workers))
+    rows.append(("device", f"{config.device}, {plan.threads} threads, seed {plan.seed}"))
+    return rows

@@ -1,0 +1,130 @@
+"""`mappo train`."""
+
+import os
+import random
+import shlex
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mappo.cli.terminal import Parser, say, table
+from mappo.config import Config, key_help, parse_overrides, presets
+
+if TYPE_CHECKING:
+    from mappo.trainer import Trainer
+
+
+def run(words: list[str]) -> None:
+    parser = Parser(
+        "train",
+        "[PRESET | FILE.yaml] [key=value ...]\n       mappo train --resume RUN [steps=N]",
+        "Train MAPPO. With no preset and no env.id, it runs the preset spread.",
+        f"presets:\n{table(presets().items())}\n\nkeys:\n{key_help()}",
+    )
+    parser.add_argument("--resume", metavar="RUN", help="continue a run from its last checkpoint")
+    parser.add_argument("--trust", action="store_true", help="let another's run import its code")
+    parser.add_argument("--list", action="store_true", help="show the presets and the tasks")
+    flags, words = parser.parse_known_args(words)
+    if flags.list:
+        return _list()
+    if flags.resume is None:
+        config = Config.load(*words).replace({"trust": True} if flags.trust else {})
+    else:
+        parse_overrides(words)
+
+    from mappo.cli.launch import process_group
+    from mappo.trainer import Trainer
+
+    # A shell starts a background job with Ctrl-C ignored, and a scheduler may still send it.
+    with suppress(ValueError):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    with process_group(config.device if flags.resume is None else "auto") as ranks:
+        if flags.resume is None:
+            if config.seed == "auto":
+                config = config.replace({"seed": ranks.gather(random.randrange(1_000_000))[0]})
+            _seed_globals(int(config.seed) + ranks.rank)
+            trainer = Trainer(config)
+        else:
+            trainer = Trainer.resume(flags.resume, *words, trust=flags.trust)
+        _seed_globals(int(trainer.config.seed) + ranks.rank + trainer.env_steps)
+        _train(trainer, quiet=ranks.rank > 0)
+
+
+def _train(trainer: "Trainer", quiet: bool) -> None:
+    from mappo.run.signals import sigterm_raises
+
+    with trainer, sigterm_raises():
+        path, before = trainer.run_dir, trainer.env_steps
+        if not quiet:
+            say(_opening(trainer))
+        try:
+            trainer.train()
+        except BaseException:
+            if not quiet and any(path.glob("checkpoints/*.safetensors")):
+                resume = f"{_program('mappo')} train --resume {shlex.quote(str(path))}"
+                say(f"Stopped after {trainer.env_steps:,} steps. To go on:\n  {resume}", sys.stderr)
+            raise
+    if not quiet:
+        say(_closing(trainer, before))
+
+
+def _opening(trainer: "Trainer") -> str:
+    from mappo.cli.summary import overview
+
+    rows = [("run", trainer.run_dir), *overview(trainer.parts)]
+    if trainer.env_steps:
+        rows.append(("resumed at", f"{trainer.env_steps:,} steps"))
+    return table(rows, indent=0)
+
+
+def _closing(trainer: "Trainer", steps_before: int) -> str:
+    from mappo.run.progress import duration, returns_text
+
+    counters, run = trainer.counters, shlex.quote(str(trainer.run_dir))
+    done = (
+        f"Trained {counters.env_steps:,} steps in {duration(counters.seconds)}. "
+        f"Return per agent: {returns_text(counters.returns, most=8)}."
+    )
+    if counters.env_steps == steps_before:
+        done = f"This run already has its {counters.env_steps:,} steps."
+    mappo, model = _program("mappo"), trainer.config.model
+    trust = " --trust" if model.encoder or model.actor else ""
+    commands = [
+        (f"{mappo} eval {run}{trust}", "# score the policy; --video out.gif shows it"),
+        (f"{_program('tensorboard')} --logdir {run}", "# see the curves"),
+        (f"{mappo} train --resume {run} steps={2 * trainer.config.steps}", "# train on"),
+    ]
+    return f"\n{done}\nSaved in {trainer.run_dir}. Next:\n{table(commands)}"
+
+
+def _program(name: str) -> str:
+    """A command as it can be typed here, also when the virtual environment is not activated."""
+    beside = Path(sys.executable).with_name(name)
+    if not beside.exists():
+        return name if shutil.which(name) else f"python -m {name}"
+    if (found := shutil.which(name)) and beside.samefile(found):
+        return name
+    return shlex.quote(
+        os.path.relpath(beside) if beside.is_relative_to(Path.cwd()) else str(beside)
+    )
+
+
+def _seed_globals(seed: int) -> None:
+    """For environments and models that draw from the global streams."""
+    import numpy as np
+    import torch
+
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def _list() -> None:
+    from mappo_envs import TASKS
+
+    tasks = [(f"mappo/{k}", (task.__doc__ or "").partition("\n")[0]) for k, task in TASKS.items()]
+    say(f"Presets (mappo train NAME):\n{table(presets().items())}")
+    say(f"\nTensor tasks (mappo train env.id=NAME):\n{table(tasks)}")

@@ -1,0 +1,125 @@
+"""Groups that are not trained: random, scripted, or played by an earlier run."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from mappo.config.keys import ModelKeys
+from mappo.errors import UsageError
+from mappo.imports import load_object
+from mappo.models.distribution import Action, Distribution
+from mappo.models.players import Move, Player, Recall
+from mappo.models.seating import Seating
+from mappo.native import native_values, stack_values
+from mappo.policy import Policy
+from mappo.spec import EnvSpec, GroupSpec, Slots
+from mappo.trees import Tree, tree_map
+
+
+def fixed_players(
+    spec: EnvSpec, fixed: Mapping[str, str], keys: ModelKeys, device: torch.device, trust: bool
+) -> dict[str, Player]:
+    players: dict[str, Player] = {}
+    for name, how in fixed.items():
+        group, normalize = spec.groups[name], keys.normalize_observations
+        if how.lower() == "random":
+            players[name] = RandomPlayer(group, normalize)
+        elif is_script(how):
+            players[name] = ScriptedPlayer(group, normalize, load_object(how))
+        elif os.path.exists(os.path.expanduser(how)):
+            policy = Policy.load(how, device=device, trust=trust)
+            players[name] = EarlierRun(group, normalize, policy.seating(group))
+        else:
+            raise UsageError(
+                f"fixed.{name}={how}: there is no such run. Give random, a run folder, or "
+                "module:callable."
+            )
+    return players
+
+
+def is_script(how: str) -> bool:
+    return ":" in how and not os.path.exists(how)
+
+
+class RandomPlayer(Player):
+    """Uniform over the legal actions, and between a Box's bounds."""
+
+    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
+        codec = self.codec
+        zeros = torch.zeros(*slots.acting.shape, codec.width, device=slots.acting.device)
+        logits, means = zeros.split([codec.logits, codec.means], -1)
+        discrete = (
+            Distribution(logits, slots.action_mask, codec.runs, None).sample(generator).discrete
+        )
+        continuous = means.clone().uniform_(-1, 1, generator=generator) if codec.means else None
+        return Move(self.perceive(slots), codec.to_space(Action(discrete, continuous)), recall)
+
+
+class ScriptedPlayer(Player):
+    """`script(observation)` gives an action. It may also take `agent` and `action_mask`."""
+
+    def __init__(self, group: GroupSpec, normalize: bool, script: Callable[..., Any]) -> None:
+        super().__init__(group, normalize)
+        if not callable(script):
+            raise UsageError(f"A fixed group needs a function of the observation, not {script!r}.")
+        self._script = script
+        self._extras = {"agent", "action_mask"} & set(inspect.signature(script).parameters)
+
+    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
+        codec, acting = self.codec, slots.acting
+        logits = torch.zeros(*acting.shape, codec.width, device=acting.device)
+        log_std = logits.new_zeros(codec.means) if codec.means else None
+        action = codec.to_space(Distribution(logits, None, codec.runs, log_std).mode())
+        if acting.any():
+            action = tree_map(
+                lambda idle, chosen: idle.index_put((acting,), chosen.to(idle)),
+                action,
+                self._choose(slots),
+            )
+        return Move(self.perceive(slots), action, recall)
+
+    def _choose(self, slots: Slots) -> Tree:
+        space, acting = self.group.action_space, slots.acting
+        seen = tree_map(lambda x: x[acting], slots.observation)
+        masks = None if slots.action_mask is None else slots.action_mask[acting].cpu().numpy()
+        chosen = []
+        for row, (observation, slot) in enumerate(
+            zip(
+                native_values(self.group.observation_space, seen),
+                acting.nonzero()[:, 1].tolist(),
+                strict=True,
+            )
+        ):
+            agent = self.group.agents[slot]
+            extras = {"agent": agent, "action_mask": None if masks is None else masks[row]}
+            chosen.append(self._script(observation, **{k: extras[k] for k in self._extras}))
+        try:
+            tree = stack_values(space, chosen)
+        except UsageError as error:
+            raise UsageError(
+                f"The script of a fixed group must return one {space}. {error}"
+            ) from None
+        for action, checked in zip(chosen, native_values(space, tree), strict=True):
+            if not space.contains(checked):
+                raise UsageError(
+                    f"The script of a fixed group returned {action!r}. Return an action in {space}."
+                )
+        return tree
+
+
+class EarlierRun(Player):
+    """Samples from a saved policy, with that policy's own normalisers and memory."""
+
+    def __init__(self, group: GroupSpec, normalize: bool, seating: Seating) -> None:
+        super().__init__(group, normalize)
+        self._seating = seating  # not a module, so its weights stay out of this run's
+
+    def initial_recall(self, batch: int) -> Recall:
+        return self._seating.initial_recall(batch)
+
+    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
+        move = self._seating.step(slots, recall, generator)
+        return Move(self.perceive(slots), move.action, move.recall)

@@ -1,0 +1,184 @@
+"""The training loop with nothing around it: collect, check, update, count."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mappo.algorithm.chunks import Chunking
+from mappo.algorithm.collector import Collector
+from mappo.algorithm.episodes import EpisodeLog, Episodes
+from mappo.algorithm.faults import any_fault, name_fault
+from mappo.algorithm.learner import ActorPass, CriticPass, Learner
+from mappo.algorithm.rollout import Rollout
+from mappo.algorithm.schedules import scheduled
+from mappo.algorithm.teams import Afterlife, Teams
+from mappo.assembly import Assembly, stream_seed
+from mappo.errors import RunError
+from mappo.ranks import ALONE, Ranks
+from mappo.trees import named_leaves, tree_map, with_leaves
+from mappo.wrappers import TerminalTimeLimits, regrouped
+
+
+class Loop:
+    def __init__(
+        self,
+        parts: Assembly,
+        ranks: Ranks = ALONE,
+        env_steps: int = 0,
+        actor_terms: Sequence[Callable[[ActorPass], Tensor]] = (),
+        critic_terms: Sequence[Callable[[CriticPass], Tensor]] = (),
+    ) -> None:
+        plan, device = parts.plan, parts.device
+        config, self.networks, self.ranks = plan.config, parts.networks, ranks
+        self.config, self.env_steps = config, env_steps
+        self.steps_per_update = plan.envs * plan.length * ranks.size
+        teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
+
+        self.env: Any = parts.source.open(
+            plan.envs, plan.workers, state=self.networks.state is not None
+        )
+        try:
+            env = regrouped(self.env, plan.spec, device)
+            self._afterlife = Afterlife(env) if teams else None
+            env = self._afterlife or env
+            if config.env.time_limit == "terminal":
+                env = TerminalTimeLimits(env)
+            # With the step in the seeds, a run that must restart its episodes gets new ones.
+            view = env.reset(stream_seed(plan.seed, "environment", ranks.rank, env_steps))
+            self.generator = torch.Generator(device)
+            self.generator.manual_seed(stream_seed(plan.seed, "sampling", ranks.rank, env_steps))
+            self.collector = Collector(
+                env,
+                view,
+                self.networks,
+                self.generator,
+                plan.length,
+                config.model.chunk,
+                plan.block_steps,
+                keep_outputs=config.ppo.kl_penalty > 0,
+            )
+        except BaseException:
+            self.env.close()
+            raise
+        chunk = self.collector.rollout.chunk
+        chunking = Chunking(plan.length, plan.envs, chunk, config.ppo.minibatches, plan.block_steps)
+        self.learner = Learner(
+            self.networks,
+            config.ppo,
+            chunking,
+            self.generator,
+            teams,
+            ranks,
+            actor_terms,
+            critic_terms,
+        )
+        groups = plan.spec.groups
+        self._logs = {k: EpisodeLog(plan.envs, len(g.agents), device) for k, g in groups.items()}
+        self.episodes: dict[str, Episodes] = {}  # those that the latest rollout touched
+
+    def prime(self) -> None:
+        """Take statistics from the first observations, which may be far from unit scale."""
+        view, players = self.collector.view, self.collector.players
+        groups = {name: player.perceive(view.groups[name]) for name, player in players.items()}
+        self.networks.learn_statistics(self.networks.critic_inputs(view, groups), self.ranks)
+
+    def step(self, on_rollout: Callable[[Rollout], None] | None = None) -> dict[str, float]:
+        """One rollout and one update. Returns their metrics."""
+        started = perf_counter()
+        rollout = self.collector.collect()
+        if self.ranks.sum(any_fault(rollout, self.networks).float()):
+            before = self.env_steps // self.steps_per_update * self.collector.length
+            raise name_fault(rollout, self.networks, before)
+        sums = self._episode_sums(rollout)
+        if on_rollout:
+            on_rollout(rollout)
+        collected = perf_counter()
+
+        horizon = self.config.schedule_steps or self.config.steps
+        rates = scheduled(self.config.ppo, self.env_steps / horizon)
+        tensors = self.learner.update(rollout, rates)
+        optimizers = {f"the actor of group {k!r}": o for k, o in self.learner.optimizers.items()}
+        optimizers["the critic"] = self.learner.critic_optimizer
+        flags = {name: optimizer.diverged for name, optimizer in optimizers.items()}
+        metrics, totals, diverged = _read(tensors, sums, flags)
+        if culprits := [name for name, flag in diverged.items() if flag]:
+            raise RunError(
+                f"The loss or gradient of {' and '.join(culprits)} became NaN or infinite after "
+                f"{self.env_steps:,} steps. That step was not taken. Lower ppo.lr, or look for a "
+                "division or a logarithm in a model or loss term of your own."
+            )
+        self.env_steps += self.steps_per_update
+        metrics["optimizer_steps"] = int(metrics["optimizer_steps"])
+        timing = {"time/collect": collected - started, "time/update": perf_counter() - collected}
+        means = {name: total / count for name, (total, count) in totals.items() if count}
+        return (
+            means
+            | metrics
+            | {"lr": float(rates.lr), "entropy_weight": float(rates.entropy)}
+            | timing
+        )
+
+    def _episode_sums(self, rollout: Rollout) -> dict[str, Tensor]:
+        """`[sum, count]` over all ranks for each metric that is a mean."""
+        sums = {}
+        for name, log in self._logs.items():
+            reward, live = rollout.outcomes[name].reward, rollout.inputs.groups[name].live
+            self.episodes[name] = episodes = log.add(reward, live, rollout.done)
+            sums[f"return/{name}"] = episodes.sum_and_count(episodes.returns)
+            sums[f"episode_length/{name}"] = episodes.sum_and_count(episodes.lengths)
+            sums[f"step_reward/{name}"] = torch.stack([reward.sum(), live.sum()])
+        sums |= {f"info/{name}": pair for name, pair in sorted(self.collector.metrics.items())}
+        stacked = self.ranks.sum(torch.stack([pair.double() for pair in sums.values()]))
+        return dict(zip(sums, stacked, strict=True))
+
+    def shared_state(self) -> dict[str, Tensor]:
+        """The live tensors that are the same on every rank. Copy into them to restore them."""
+        return named_leaves(
+            {"networks": self.networks.state_dict(), "learner": self.learner.state()}
+        )
+
+    @property
+    def can_save_episodes(self) -> bool:
+        return hasattr(self.env, "state_dict") and hasattr(self.env, "load_state_dict")
+
+    def episode_state(self) -> dict[str, Tensor]:
+        """What this rank needs to carry on mid-episode; nothing if its environment has no state."""
+        return named_leaves(self._episode_tree()) if self.can_save_episodes else {}
+
+    def load_episode_state(self, tensors: dict[str, Tensor]) -> None:
+        tree = with_leaves(self._episode_tree(), tensors)
+        self.env.load_state_dict(tree["env"])
+        self.generator.set_state(tree["generator"])
+        self.collector.view, self.collector.recalls = tree["view"], tree["recalls"]
+        self.collector.critic_memory = tree["critic_memory"]
+        tree_map(Tensor.copy_, self._episode_tree()["totals"], tree["totals"])
+
+    def _episode_tree(self) -> dict[str, Any]:
+        view = self.collector.view
+        return {
+            "env": dict(self.env.state_dict()),
+            "generator": self.generator.get_state(),
+            "view": view if self.networks.state else replace(view, state=None),
+            "recalls": self.collector.recalls,
+            "critic_memory": self.collector.critic_memory,
+            "totals": {
+                "episodes": {name: log.open for name, log in self._logs.items()},
+                "dead": self._afterlife and self._afterlife.dead,
+            },
+        }
+
+
+def _read(*groups: dict[str, Tensor]) -> list[dict[str, Any]]:
+    """Dicts of scalars and short vectors as Python numbers, in one transfer from the device."""
+    numbers = iter(torch.cat([x.double().flatten() for g in groups for x in g.values()]).tolist())
+    return [
+        {
+            k: [next(numbers) for _ in range(len(x))] if x.ndim else next(numbers)
+            for k, x in g.items()
+        }
+        for g in groups
+    ]

@@ -1,0 +1,229 @@
+"""A trained policy that stands alone: it needs no trainer and no environment."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mappo.errors import UsageError
+from mappo.groups import difference, listing, stem
+from mappo.models.networks import Maker, OwnModels
+from mappo.models.players import GroupPolicy, Recall
+from mappo.models.seating import Seating
+from mappo.native import native_values, stack_observations
+from mappo.run import policy_file
+from mappo.run.files import pack, unpack, write_atomically
+from mappo.spaces import leaves, nest
+from mappo.spec import AgentID, GroupSpec, Slots
+from mappo.trees import Tree, path_name, tree_get, tree_map
+
+
+class Policy:
+    """Each group's actor with its spaces and normalisers, and each agent's memory."""
+
+    def __init__(self, policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> None:
+        """Use `Policy.load` or `Trainer.policy`."""
+        self.modules = {name: policy.eval() for name, policy in policies.items()}
+        self.groups = {name: policy.group for name, policy in policies.items()}
+        self.device = next(iter(policies.values())).codec.starts.device
+        self._code = dict(code)
+        self._homes = {str(a): name for name, group in self.groups.items() for a in group.agents}
+        self._generator = torch.Generator(self.device)
+        self._generator.seed()
+        self._recalls: dict[AgentID, Recall] = {}  # of `act`, each [1, 1, ...]
+        self._batch_recalls: dict[str, Recall] = {}  # of `act_batch`
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: str | torch.device = "cpu",
+        encoder: Maker | None = None,
+        actor: Maker | None = None,
+        trust: bool = False,
+    ) -> "Policy":
+        """Open a run folder, a policy file or a checkpoint.
+
+        If the policy has an encoder or actor of your own, pass it. With `trust=True` the file may
+        import the one that it names instead.
+        """
+        document, tensors = unpack(policy_file.locate(path))
+        description = document["policy"]
+        policies = policy_file.rebuild(description, tensors, OwnModels(encoder, actor), trust)
+        return cls({k: policy.to(device) for k, policy in policies.items()}, description["code"])
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one file: at `path` if that ends in `.safetensors`, or else in that folder."""
+        file = Path(path).expanduser()
+        file = file if file.suffix == ".safetensors" else file / policy_file.POLICY
+        file.parent.mkdir(parents=True, exist_ok=True)
+        document = {"policy": policy_file.describe(self.modules, self._code)}
+        write_atomically(file, pack(document, policy_file.weights(self.modules)))
+        return file
+
+    def seed(self, seed: int) -> None:
+        """Make sampled actions repeatable."""
+        self._generator.manual_seed(seed)
+
+    def reset(self, agents: Iterable[AgentID] | None = None) -> None:
+        """Clear the memory of these agents, or all memory. Call it when an episode starts."""
+        if agents is None:
+            self._recalls, self._batch_recalls = {}, {}
+        for agent in [agents] if isinstance(agents, str) else agents or ():
+            self._recalls.pop(agent, None)
+
+    @torch.no_grad()
+    def act(
+        self,
+        observations: Mapping[Any, Any],
+        infos: Mapping[Any, Any] | None = None,
+        deterministic: bool = True,
+        *,
+        rewards: Mapping[Any, float] | None = None,
+    ) -> dict[Any, Any]:
+        """`{agent: action}` for the agents given, in the environment's own types.
+
+        `infos` is read for action masks. `rewards`, each agent's since it last acted, is needed
+        only by a policy trained with `model.previous_reward`.
+        """
+        if not isinstance(observations, Mapping):
+            raise UsageError(
+                f"Policy.act takes {{agent: observation}}, not a {type(observations).__name__}. "
+                f"Its agents are {listing(a for g in self.groups.values() for a in g.agents)}."
+            )
+        members: dict[str, list[AgentID]] = {}
+        for agent in observations:
+            members.setdefault(self._home(agent), []).append(agent)
+        actions: dict[Any, Any] = {}
+        for name, agents in members.items():
+            seating, group = Seating(self.modules[name], agents), self.groups[name]
+            tree, mask = tree_map(
+                lambda x: x[None].to(self.device),
+                stack_observations(group, agents, observations, infos),
+            )
+            new = torch.tensor(
+                [[agent not in self._recalls for agent in agents]], device=self.device
+            )
+            move = seating.step(
+                Slots.everyone(tree, new, mask),
+                self._recall(seating, agents, rewards),
+                None if deterministic else self._generator,
+            )
+            for index, agent in enumerate(agents):
+                self._recalls[agent] = _of_agent(move.recall, index)
+            chosen = native_values(group.action_space, tree_map(lambda x: x[0], move.action))
+            actions.update(zip(agents, chosen, strict=True))
+        return {agent: actions[agent] for agent in observations}
+
+    @torch.no_grad()
+    def act_batch(
+        self,
+        observations: Mapping[str, Tree | Slots],
+        deterministic: bool = True,
+        *,
+        rewards: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Tree]:
+        """`{group: actions [B, A, ...]}` for each group's observation tree `[B, A, ...]`.
+
+        Give `Slots` instead of a tree, such as a tensor task's `view.groups`, to mask actions or
+        to say who acts and whose memory starts afresh. `rewards` are the last step's, `[B, A]`.
+        """
+        actions = {}
+        for name, given in observations.items():
+            if name not in self.groups:
+                raise UsageError(f"The policy has no group {name!r}, only {listing(self.groups)}.")
+            slots = given if isinstance(given, Slots) else _as_slots(self.groups[name], given)
+            slots = tree_map(lambda x: x.to(self.device), slots)
+            recall = self._batch_recalls.get(name)
+            if recall is None:
+                recall = self.modules[name].initial_recall(len(slots.first))
+            elif recall.previous_reward is not None:
+                recall = recall.paid(_required(rewards)[name].to(self.device))
+            tree_map(lambda x, slots=slots: _check_batch(x, slots), recall)
+            move = self.modules[name].step(
+                slots, recall, None if deterministic else self._generator
+            )
+            actions[name], self._batch_recalls[name] = move.action, move.recall
+        return actions
+
+    def seating(self, group: GroupSpec) -> Seating:
+        """The actor that can play for a group of some environment."""
+        fitting = [name for name, own in self.groups.items() if difference(own, group) is None]
+        homes = {self._homes.get(str(agent), "") for agent in group.agents} & set(fitting)
+        alike = {k for k in fitting if stem(self.groups[k].agents[0]) == stem(group.agents[0])}
+        names = list(homes or alike or fitting)
+        if len(names) == 1:
+            return Seating(self.modules[names[0]], group.agents)
+        if names:
+            raise UsageError(
+                f"The policy's groups {listing(sorted(names))} could all play for "
+                f"{listing(group.agents)}. Set `groups` as in the run that trained it."
+            )
+        nearest = self.groups[self._homes.get(str(group.agents[0]), next(iter(self.groups)))]
+        raise UsageError(
+            f"The policy cannot play for {listing(group.agents)}: from training to here, "
+            f"{difference(nearest, group)}. Use an environment with the same spaces."
+        )
+
+    def _home(self, agent: AgentID) -> str:
+        """An agent's group: the one it trained in, or else the one whose agents have its stem."""
+        if str(agent) in self._homes:
+            return self._homes[str(agent)]
+        alike = [k for k, group in self.groups.items() if stem(agent) in map(stem, group.agents)]
+        if len(alike) != 1:
+            raise UsageError(
+                f"No actor for agent {agent!r}. The policy plays for {listing(self._homes)}; "
+                "leave out the others, such as those that were fixed in training."
+            )
+        return alike[0]
+
+    def _recall(
+        self, seating: Seating, agents: list[AgentID], rewards: Mapping[Any, float] | None
+    ) -> Recall:
+        fresh, each = seating.initial_recall(1), []
+        for index, agent in enumerate(agents):
+            recall = self._recalls.get(agent)
+            if recall is not None and recall.previous_reward is not None:
+                recall = recall.paid(torch.tensor(float(_required(rewards).get(agent, 0.0))))
+            each.append(recall or _of_agent(fresh, index))
+        return tree_map(lambda *parts: torch.cat(parts, 1), *each)
+
+
+def _of_agent(recall: Recall, index: int) -> Recall:
+    return tree_map(lambda x: x[:, index : index + 1], recall)
+
+
+def _required(rewards: Any) -> Any:
+    if rewards is None:
+        raise UsageError("This policy was trained with model.previous_reward. Pass rewards= too.")
+    return rewards
+
+
+def _check_batch(memory: Tensor, slots: Slots) -> None:
+    if len(memory) != len(slots.first):
+        raise UsageError(
+            f"The policy remembers {len(memory)} environments and was given {len(slots.first)}. "
+            "Call reset() before changing the batch size."
+        )
+
+
+def _as_slots(group: GroupSpec, tree: Tree) -> Slots:
+    parts, agents = [], len(group.agents)
+    for leaf in leaves(group.observation_space):
+        parts.append(torch.as_tensor(tree_get(tree, leaf.path)).to(leaf.dtype))
+        if parts[-1].shape[1:] != (agents, *leaf.shape):
+            raise UsageError(
+                f"{path_name('observation', leaf.path)} is {list(parts[-1].shape)}. Give "
+                f"[B, A, ...], which for this group is {['B', agents, *leaf.shape]}."
+            )
+    tree, mask = nest(group.observation_space, parts), None
+    if group.masked:
+        given = tree.get("action_mask") if isinstance(tree, dict) else None
+        if not isinstance(given, Tensor):
+            raise UsageError("This group has action masks. Give Slots.everyone(tree, first, mask).")
+        mask = given.flatten(2) != 0
+    return Slots.everyone(tree, torch.zeros(len(parts[0]), agents, dtype=torch.bool), mask)

@@ -1,0 +1,101 @@
+"""Groups and their spaces as JSON, so that a policy needs no environment."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from mappo.spec import GroupSpec
+
+
+def group_to_json(group: GroupSpec) -> dict[str, Any]:
+    return {
+        "agents": [_key_to_json(agent) for agent in group.agents],
+        "observation_space": space_to_json(group.observation_space),
+        "action_space": space_to_json(group.action_space),
+        "masked": group.masked,
+        "anonymous": group.anonymous,
+    }
+
+
+def group_from_json(data: dict[str, Any]) -> GroupSpec:
+    return GroupSpec(
+        tuple(_key_from_json(agent) for agent in data["agents"]),
+        space_from_json(data["observation_space"]),
+        space_from_json(data["action_space"]),
+        data["masked"],
+        data["anonymous"],
+    )
+
+
+def space_to_json(space: Any) -> dict[str, Any]:
+    if isinstance(space, Dict):  # as pairs, which keep their order and their keys' types
+        pairs = [[_key_to_json(key), space_to_json(child)] for key, child in space.spaces.items()]
+        return {"type": "Dict", "spaces": pairs}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [space_to_json(child) for child in space.spaces]}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    dtype = np.dtype(space.dtype).name
+    if isinstance(space, Box):
+        bounds = {"low": _bound(space.low, space.bounded_below, "-inf")}
+        bounds["high"] = _bound(space.high, space.bounded_above, "inf")
+        return {"type": "Box", "shape": list(map(int, space.shape)), "dtype": dtype, **bounds}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+    sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    return {"type": "MultiDiscrete", "dtype": dtype, **sizes}
+
+
+def space_from_json(data: dict[str, Any]) -> Space:
+    kind = data["type"]
+    if kind == "Dict":
+        return Dict(
+            [(_key_from_json(key), space_from_json(child)) for key, child in data["spaces"]]
+        )
+    if kind == "Tuple":
+        return Tuple([space_from_json(child) for child in data["spaces"]])
+    if kind == "MultiBinary":
+        return MultiBinary(data["n"])
+    dtype: Any = np.dtype(data["dtype"])
+    if kind == "MultiDiscrete":
+        return MultiDiscrete(data["nvec"], dtype, start=data["start"])
+    if kind == "Discrete":
+        other = (
+            {} if dtype == np.int64 else {"dtype": dtype}
+        )  # older Gymnasium has no such argument
+        return Discrete(data["n"], start=data["start"], **other)
+    shape = tuple(data["shape"])
+    (low, below), (high, above) = (_bounds(data[end], shape, dtype) for end in ("low", "high"))
+    box = Box(low, high, shape, dtype)
+    box.bounded_below, box.bounded_above = below, above
+    return box
+
+
+def _bound(values: np.ndarray, bounded: np.ndarray, infinity: str) -> list[Any]:
+    """Flat, and one entry if all are alike. JSON has no infinity, so that is a string."""
+    values, bounded = np.ravel(values), np.ravel(bounded)
+    if values.size and (values == values[0]).all() and (bounded == bounded[0]).all():
+        values, bounded = values[:1], bounded[:1]
+    return [x if real else infinity for x, real in zip(values.tolist(), bounded, strict=True)]
+
+
+def _bounds(entries: list[Any], shape: tuple[int, ...], dtype: Any) -> tuple[Any, Any]:
+    ends: dict[str, Any] = {"-inf": -np.inf, "inf": np.inf}
+    if np.issubdtype(dtype, np.integer):
+        ends = {"-inf": np.iinfo(dtype).min, "inf": np.iinfo(dtype).max}
+    values = np.array([ends[x] if isinstance(x, str) else x for x in entries], dtype)
+    bounded = np.array([not isinstance(x, str) for x in entries], bool)
+    return np.resize(values, shape), np.resize(bounded, shape)
+
+
+def _key_to_json(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return [_key_to_json(part) for part in key]
+    key = key.item() if isinstance(key, np.generic) else key
+    return key if type(key) in (str, int, float, bool) else str(key)
+
+
+def _key_from_json(key: Any) -> Any:
+    return tuple(map(_key_from_json, key)) if isinstance(key, list) else key

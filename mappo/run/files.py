@@ -1,0 +1,95 @@
+"""Writing that a crash cannot tear, and the one file format of policies and checkpoints.
+
+That format is safetensors, whose header holds a JSON document and a checksum. Reading it runs
+no code.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from mappo.errors import RunError, UsageError
+
+FORMAT = 1
+PARTIAL = ".partial"
+
+
+class DamagedFile(UsageError):
+    """The file is not whole, or is not ours."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a failure to write."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. Free "
+            "some space or fix the folder, then resume."
+        ) from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """The file is either as it was or wholly new, also after a power cut."""
+    partial = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    with suppress(OSError):  # not every system can flush a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def pack(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bytes:
+    own = {
+        name: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, x in tensors.items()
+    }
+    text = json.dumps({"format": FORMAT, **document})
+    return save(own, {"mappo": text, "sha256": _checksum(text, own)})
+
+
+def unpack(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        document = json.loads(header["mappo"])
+        version, checksum = int(document["format"]), header["sha256"]
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise DamagedFile(f"{path} is damaged, or is not a mappo file ({error}).") from None
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} has format {version}; this mappo reads up to {FORMAT}. Upgrade it."
+        )
+    if checksum != _checksum(header["mappo"], tensors):
+        raise DamagedFile(f"{path} is damaged: its contents do not match its checksum.")
+    return document, tensors
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, x in sorted(tensors.items()):
+        digest.update(f"{name}{list(x.shape)}{x.dtype}".encode())
+        if x.numel():
+            digest.update(x.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,87 @@
+"""Batched environments that present another one differently."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mappo.spaces import choices
+from mappo.spec import BatchedEnv, EnvSpec, Slots, TimeStep, View
+from mappo.trees import Tree, tree_map
+
+
+def regrouped(env: BatchedEnv, spec: EnvSpec, device: torch.device) -> BatchedEnv:
+    """The environment with its agents in the groups of `spec`."""
+    mine, wanted = ({k: g.agents for k, g in s.groups.items()} for s in (env.spec, spec))
+    return env if mine == wanted else _Regrouped(env, spec, device)
+
+
+class _Regrouped:
+    def __init__(self, env: BatchedEnv, spec: EnvSpec, device: torch.device) -> None:
+        self.env, self.spec, self.num_envs = env, spec, env.num_envs
+        self._outward = _Shuffle(env.spec, spec, device)
+        self._inward = _Shuffle(spec, env.spec, device)
+
+    def reset(self, seed: int) -> View:
+        return self._view(self.env.reset(seed))
+
+    def step(self, actions: dict[str, Tree]) -> TimeStep:
+        step = self.env.step(self._inward(actions))
+        final = step.final and self._view(step.final)
+        return TimeStep(self._view(step.view), self._outward(step.outcomes), final, step.metrics)
+
+    def _view(self, view: View) -> View:
+        groups = self._outward({name: self._with_mask(name, s) for name, s in view.groups.items()})
+        for name, group in self.spec.groups.items():
+            if not group.masked:
+                groups[name] = replace(groups[name], action_mask=None)
+        return replace(view, groups=groups)
+
+    def _with_mask(self, name: str, slots: Slots) -> Slots:
+        """Agents with and without masks may land in one group."""
+        if slots.action_mask is not None:
+            return slots
+        width = sum(choices(self.env.spec.groups[name].action_space))
+        return replace(slots, action_mask=slots.live.new_ones(()).expand(*slots.live.shape, width))
+
+
+class _Shuffle:
+    """Moves `[B, A, ...]` trees from one grouping of the same agents to another."""
+
+    def __init__(self, source: EnvSpec, target: EnvSpec, device: torch.device) -> None:
+        self._plans: dict[str, tuple[list[str], Tensor]] = {}
+        for name, group in target.groups.items():
+            parts = [
+                k for k, g in source.groups.items() if not set(g.agents).isdisjoint(group.agents)
+            ]
+            agents = [agent for part in parts for agent in source.groups[part].agents]
+            place = {agent: index for index, agent in enumerate(agents)}
+            self._plans[name] = parts, torch.tensor([place[a] for a in group.agents], device=device)
+
+    def __call__(self, trees: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: tree_map(
+                lambda *xs, index=index: torch.cat(xs, 1).index_select(1, index),
+                *[trees[part] for part in parts],
+            )
+            for name, (parts, index) in self._plans.items()
+        }
+
+
+class TerminalTimeLimits:
+    """`env.time_limit=terminal`: the horizon is part of the task, so nothing follows it."""
+
+    def __init__(self, env: BatchedEnv) -> None:
+        self.env, self.spec, self.num_envs = env, env.spec, env.num_envs
+
+    def reset(self, seed: int) -> View:
+        return self.env.reset(seed)
+
+    def step(self, actions: dict[str, Tree]) -> TimeStep:
+        step = self.env.step(actions)
+        outcomes = {
+            name: replace(o, terminated=o.terminated | o.truncated, truncated=o.truncated & False)
+            for name, o in step.outcomes.items()
+        }
+        return replace(step, outcomes=outcomes, final=None)
