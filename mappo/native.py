@@ -66,7 +66,7 @@ def native_values(space: Space, tree: Tree) -> list[Any]:
         if isinstance(part.space, Box) and array.dtype != part.space.dtype:
             # A bound that was rounded to another precision can lie just outside the space.
             array = np.clip(array, part.space.low, part.space.high)
-        arrays.append(array)
+        arrays.append(array.astype(part.space.dtype, copy=False))
     build = value_builder(space, iter(arrays))
     return [build(row) for row in range(len(arrays[0]))]
 

@@ -117,5 +117,5 @@ def value_builder(space: Space, arrays: Iterator[np.ndarray]) -> Callable[[Any],
         return lambda index: tuple(part(index) for part in parts.values())
     array = next(arrays)
     if isinstance(space, Discrete):
-        return lambda index: int(array[index])
+        return array.item
     return lambda index: np.array(array[index], space.dtype)

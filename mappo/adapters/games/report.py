@@ -70,7 +70,7 @@ def unpack_dicts(result: Any, names: tuple[str, ...]) -> Any:
 
 
 def as_reward(value: Any) -> float:
-    if isinstance(value, float | int):
+    if isinstance(value, (float, int)):
         return value
     array = as_numbers(value)
     if array is None or array.size != 1:
