@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,20 +46,22 @@ class Afterlife:
         done = step.view.first[:, None]
         cut = [(o.truncated & ~o.terminated).any(1) for o in step.outcomes.values()]
         timed_out = done & torch.stack(cut).any(0)[:, None]
-        outcomes, bootstrapped = {}, {}
+        outcomes, still_open = {}, {}
         for name, outcome in step.outcomes.items():
             gone = self.dead[name] | outcome.terminated | outcome.truncated
             back = step.view.groups[name].first & ~done
             cut_short = timed_out | (back & outcome.truncated & ~outcome.terminated)
-            bootstrapped[name] = gone & cut_short
-            outcomes[name] = replace(
-                outcome, terminated=gone & (done | back) & ~cut_short, truncated=gone & cut_short
-            )
+            terminated = gone & (done | back) & ~cut_short
+            # The environment takes the slot for empty, so it may have left a NaN there.
+            reward = outcome.reward.nan_to_num(0, 0, 0).where(self.dead[name], outcome.reward)
+            waits = outcome.waits & ~self.dead[name]
+            outcomes[name] = Outcome(reward, terminated, gone & cut_short, waits)
+            still_open[name] = gone & ~terminated
             self.dead[name].copy_(gone & ~done & ~back)
-        final = step.final and _also_live(step.final, bootstrapped)
+        final = step.final and _also_live(step.final, still_open)
         return TimeStep(_also_live(step.view, self.dead), outcomes, final, step.metrics)
 
 
-def _also_live(view: View, dead: dict[str, Any]) -> View:
+def _also_live(view: View, dead: dict[str, Tensor]) -> View:
     groups = {k: replace(slots, live=slots.live | dead[k]) for k, slots in view.groups.items()}
     return replace(view, groups=groups)
