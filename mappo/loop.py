@@ -1,7 +1,6 @@
 """The training loop with nothing around it: collect, check, update, count."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +11,7 @@ from mappo.algorithm.chunks import Chunking
 from mappo.algorithm.collector import Collector
 from mappo.algorithm.episodes import EpisodeLog, Episodes
 from mappo.algorithm.faults import any_fault, name_fault
+from mappo.algorithm.graphs import CudaRecorder, Replayed, warn_eager
 from mappo.algorithm.learner import ActorPass, CriticPass, Learner
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import scheduled
@@ -36,6 +36,8 @@ class Loop:
         config, self.networks, self.ranks = plan.config, parts.networks, ranks
         self.config, self.env_steps = config, env_steps
         self.steps_per_update = plan.envs * plan.length * ranks.size
+        if config.precision == "bfloat16":
+            self.networks.use_bfloat16()
         teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
 
         self.env: Any = parts.source.open(
@@ -75,10 +77,18 @@ class Loop:
             ranks,
             actor_terms,
             critic_terms,
+            tf32=device.type == "cuda" and config.precision != "float32",
         )
         groups = plan.spec.groups
         self._logs = {k: EpisodeLog(plan.envs, len(g.agents), device) for k, g in groups.items()}
         self.episodes: dict[str, Episodes] = {}  # those that the latest rollout touched
+        self._rates, self._replays = scheduled(config.ppo, 0), False
+        self._collect: Callable[[], Any] = self._collect_and_count
+        self._update: Callable[[], Any] = lambda: self.learner.update(
+            self.collector.rollout, self._rates
+        )
+        if config.cuda_graphs and device.type == "cuda":
+            self.replay_graphs(CudaRecorder())
 
     def prime(self) -> None:
         """Take statistics from the first observations, which may be far from unit scale."""
@@ -87,24 +97,28 @@ class Loop:
         self.networks.learn_statistics(self.networks.critic_inputs(view, groups), self.ranks)
 
     def step(self, on_rollout: Callable[[Rollout], None] | None = None) -> dict[str, float]:
-        """One rollout and one update. Returns their metrics."""
-        started = perf_counter()
-        rollout = self.collector.collect()
-        if self.ranks.sum(any_fault(rollout, self.networks).float()):
-            before = self.env_steps // self.steps_per_update * self.collector.length
-            raise name_fault(rollout, self.networks, before)
-        sums = self._episode_sums(rollout)
+        """One rollout and one update. Returns their metrics, which is all that the host reads."""
+        started, rollout = perf_counter(), self.collector.rollout
+        self.episodes, sums, fault = self._collect()
+        sums = self._over_ranks(sums | {"fault": fault})
         if on_rollout:
             on_rollout(rollout)
+        if rollout.done.is_cuda:
+            torch.cuda.synchronize()  # for the time per phase
         collected = perf_counter()
 
         horizon = self.config.schedule_steps or self.config.steps
         rates = scheduled(self.config.ppo, self.env_steps / horizon)
-        tensors = self.learner.update(rollout, rates)
+        # A graph reads its rates from tensors. Without one, numbers are quicker.
+        self._rates = tree_map(Tensor.fill_, self._rates, rates) if self._replays else rates
+        tensors = self._update()
         optimizers = {f"the actor of group {k!r}": o for k, o in self.learner.optimizers.items()}
         optimizers["the critic"] = self.learner.critic_optimizer
         flags = {name: optimizer.diverged for name, optimizer in optimizers.items()}
         metrics, totals, diverged = _read(tensors, sums, flags)
+        if totals.pop("fault")[0]:
+            before = self.env_steps // self.steps_per_update * self.collector.length
+            raise name_fault(rollout, self.networks, before)
         if culprits := [name for name, flag in diverged.items() if flag]:
             raise RunError(
                 f"The loss or gradient of {' and '.join(culprits)} became NaN or infinite after "
@@ -113,27 +127,45 @@ class Loop:
             )
         self.env_steps += self.steps_per_update
         metrics["optimizer_steps"] = int(metrics["optimizer_steps"])
-        timing = {"time/collect": collected - started, "time/update": perf_counter() - collected}
-        means = {name: total / count for name, (total, count) in totals.items() if count}
-        return (
-            means
-            | metrics
-            | {"lr": float(rates.lr), "entropy_weight": float(rates.entropy)}
-            | timing
-        )
+        metrics |= {"lr": rates.lr, "entropy_weight": rates.entropy}
+        metrics |= {"time/collect": collected - started, "time/update": perf_counter() - collected}
+        return {name: total / count for name, (total, count) in totals.items() if count} | metrics
 
-    def _episode_sums(self, rollout: Rollout) -> dict[str, Tensor]:
-        """`[sum, count]` over all ranks for each metric that is a mean."""
-        sums = {}
+    def replay_graphs(self, recorder: CudaRecorder) -> None:
+        """From here on, capture and replay what can be."""
+        device, generators = self.generator.device, [self.generator]
+        if hasattr(self.env, "clock") and hasattr(self.env, "generator"):
+            both = [*generators, self.env.generator]
+            self._collect = Replayed("The rollout", self._collect, both, recorder, self.env)
+        else:
+            warn_eager("The rollout", "that needs a tensor task with a `clock` and a `generator`.")
+        if self.config.ppo.target_kl is not None or self.ranks.size > 1:
+            warn_eager("The update", "it has a KL stop, or several ranks.")
+            return
+        self._rates = tree_map(lambda rate: torch.tensor(rate, device=device), self._rates)
+        self._update = Replayed("The update", self._update, generators, recorder)
+        self._replays = True
+
+    def _collect_and_count(self) -> tuple[dict[str, Episodes], dict[str, Tensor], Tensor]:
+        """Collect. Returns the episodes, a `[sum, count]` for each mean, and the fault flag."""
+        rollout, episodes, sums = self.collector.collect(), {}, {}
         for name, log in self._logs.items():
             reward, live = rollout.outcomes[name].reward, rollout.inputs.groups[name].live
-            self.episodes[name] = episodes = log.add(reward, live, rollout.done)
-            sums[f"return/{name}"] = episodes.sum_and_count(episodes.returns)
-            sums[f"episode_length/{name}"] = episodes.sum_and_count(episodes.lengths)
+            episodes[name] = found = log.add(reward, live, rollout.done)
+            sums[f"return/{name}"] = found.sum_and_count(found.returns)
+            sums[f"episode_length/{name}"] = found.sum_and_count(found.lengths)
             sums[f"step_reward/{name}"] = torch.stack([reward.sum(), live.sum()])
-        sums |= {f"info/{name}": pair for name, pair in sorted(self.collector.metrics.items())}
-        stacked = self.ranks.sum(torch.stack([pair.double() for pair in sums.values()]))
-        return dict(zip(sums, stacked, strict=True))
+        sums |= {f"info/{name}": pair for name, pair in self.collector.metrics.items()}
+        return episodes, sums, any_fault(rollout, self.networks).expand(2)
+
+    def _over_ranks(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.ranks.size == 1:
+            return sums
+        # Environments may report different metrics on different ranks.
+        names = list(dict.fromkeys(name for each in self.ranks.gather([*sums]) for name in each))
+        nothing = torch.zeros_like(sums["fault"])
+        pairs = torch.stack([sums.get(name, nothing).double() for name in names])
+        return dict(zip(names, self.ranks.sum(pairs), strict=True))
 
     def shared_state(self) -> dict[str, Tensor]:
         """The live tensors that are the same on every rank. Copy into them to restore them."""
@@ -153,19 +185,16 @@ class Loop:
         tree = with_leaves(self._episode_tree(), tensors)
         self.env.load_state_dict(tree["env"])
         self.generator.set_state(tree["generator"])
-        self.collector.view, self.collector.recalls = tree["view"], tree["recalls"]
-        self.collector.critic_memory = tree["critic_memory"]
-        tree_map(Tensor.copy_, self._episode_tree()["totals"], tree["totals"])
+        tree_map(Tensor.copy_, self._episode_tree()["carried"], tree["carried"])
 
     def _episode_tree(self) -> dict[str, Any]:
-        view = self.collector.view
         return {
             "env": dict(self.env.state_dict()),
             "generator": self.generator.get_state(),
-            "view": view if self.networks.state else replace(view, state=None),
-            "recalls": self.collector.recalls,
-            "critic_memory": self.collector.critic_memory,
-            "totals": {
+            "carried": {
+                "view": self.collector.view,
+                "recalls": self.collector.recalls,
+                "critic_memory": self.collector.critic_memory,
                 "episodes": {name: log.open for name, log in self._logs.items()},
                 "dead": self._afterlife and self._afterlife.dead,
             },

@@ -34,6 +34,10 @@ class Batch:
     actor_memory: dict[str, Tree]
     critic_memory: Tree
     log_std: dict[str, Tensor | None]  # at collection
+    valid: Tensor | None = None  # [T, B, 1] false on a minibatch's padding, if it has any
+
+    def counted(self, mask: Tensor) -> Tensor:
+        return mask if self.valid is None else mask & self.valid
 
 
 @torch.no_grad()

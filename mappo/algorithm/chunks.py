@@ -23,6 +23,7 @@ class Block:
     chunks: Tensor  # [n] into the flattened [chunks per environment, B]
     rows: Tensor  # [chunk, n] into the flattened [T, B]
     valid: Tensor  # [chunk, n, 1] false on padding
+    padded: bool = True  # whether any of `valid` can be false
     in_order: bool = False  # it is the whole rollout as it lies, so nothing need be copied
 
     def steps(self, tree: T) -> T:
@@ -62,6 +63,11 @@ class Chunking:
         """Per minibatch."""
         return ceil(self.minibatch_chunks / max(1, self.block_steps // self.chunk))
 
+    @property
+    def in_order(self) -> bool:
+        """Whether the one minibatch is the rollout as it lies."""
+        return self.minibatches == self.blocks == 1 and self.chunk in (1, self.length)
+
     def epoch(self, generator: torch.Generator) -> list[list[Block]]:
         """Each minibatch as its blocks. Every step of the rollout is valid in exactly one."""
         device = generator.device
@@ -78,10 +84,10 @@ class Chunking:
         valid = (times < self.length) & (places < self.chunks)[:, None]
         rows = times.clamp(max=self.length - 1) * self.envs + (chunks % self.envs)[:, None]
 
-        in_order = self.minibatches == self.blocks == 1 and self.chunk in (1, self.length)
+        padded = bool(self.length % self.chunk or self.chunks % self.minibatches)
         return [
             [
-                Block(part, part_rows.contiguous(), part_valid[..., None], in_order)
+                Block(part, part_rows.contiguous(), part_valid[..., None], padded, self.in_order)
                 for part, part_rows, part_valid in zip(
                     *(x.tensor_split(self.blocks, -1) for x in minibatch), strict=True
                 )

@@ -29,7 +29,8 @@ class Collector:
         block_steps: int = 1 << 16,
         keep_outputs: bool = False,
     ) -> None:
-        self.env, self.view, self.networks, self.generator = env, view, networks, generator
+        self.env, self.networks, self.generator = env, networks, generator
+        self.view = tree_map(torch.clone, view if networks.state else replace(view, state=None))
         self.length = length
         self.players = {name: networks.players[name] for name in networks.players}
         self.recalls = {name: p.initial_recall(env.num_envs) for name, p in self.players.items()}
@@ -43,7 +44,16 @@ class Collector:
 
     @torch.no_grad()
     def collect(self) -> Rollout:
-        rollout = self.rollout
+        """Fill the rollout. What is carried on goes back into the tensors that it came from."""
+        carried = self.view, self.recalls, self.critic_memory
+        try:
+            self._collect(self.rollout)
+            tree_map(Tensor.copy_, carried, (self.view, self.recalls, self.critic_memory))
+        finally:
+            self.view, self.recalls, self.critic_memory = carried
+        return self.rollout
+
+    def _collect(self, rollout: Rollout) -> None:
         self._valued, self.metrics = 0, {}
         for final_values in rollout.final_values.values():
             final_values.fill_(nan)  # so that a missing bootstrap cannot pass for a value of 0
@@ -66,7 +76,6 @@ class Collector:
             reward.copy_(torch.where(live, reward, reward.nan_to_num(0, 0, 0)))
         self._value_until(self.length)
         _store(rollout.values, self.length, self._bootstrap(self.view))
-        return rollout
 
     def _moves(self, view: View) -> dict[str, Move]:
         return {

@@ -1,13 +1,15 @@
 """The PPO update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from mappo.algorithm import losses
-from mappo.algorithm.batch import Batch, Targets, make_batch
+from mappo.algorithm.batch import Batch, make_batch
 from mappo.algorithm.chunks import Block, Chunking
 from mappo.algorithm.optimizer import Optimizer
 from mappo.algorithm.rollout import Rollout
@@ -21,6 +23,8 @@ from mappo.models.players import GroupPolicy
 from mappo.ranks import ALONE, Ranks
 
 LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
+
+Tally = dict[str, list[Tensor]]  # by metric, a [sum, count] from each block or optimiser step
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,16 @@ class Learner:
         ranks: Ranks = ALONE,
         actor_terms: Sequence[Callable[[ActorPass], Tensor]] = (),
         critic_terms: Sequence[Callable[[CriticPass], Tensor]] = (),
+        tf32: bool = False,
     ) -> None:
         self.networks, self.keys, self.chunking = networks, keys, chunking
-        self.generator, self.teams, self.ranks = generator, teams, ranks
+        self.generator, self.teams, self.ranks, self.tf32 = generator, teams, ranks, tf32
         self.actor_terms, self.critic_terms = actor_terms, critic_terms
         self.policies: dict[str, GroupPolicy] = {k: networks.players[k] for k in networks.trained}
         settings = (keys.adam_eps, keys.max_grad_norm, ranks)
         self.optimizers = {
-            k: Optimizer(p.parameters(), *settings) for k, p in self.policies.items()
+            name: Optimizer(policy.parameters(), *settings)
+            for name, policy in self.policies.items()
         }
         self.critic_optimizer = Optimizer(networks.critic.parameters(), *settings)
         self.kl_weights = {
@@ -76,114 +82,104 @@ class Learner:
 
     def update(self, rollout: Rollout, rates: Rates) -> dict[str, Tensor]:
         """Train on one rollout. The metrics stay on the device and describe the last epoch."""
-        keep_trees = bool(self.actor_terms or self.critic_terms)
+        keys, keep_trees = self.keys, bool(self.actor_terms or self.critic_terms)
         batch, metrics = make_batch(
-            rollout, self.networks, self.keys, self.teams, self.ranks, keep_trees
+            rollout, self.networks, keys, self.teams, self.ranks, keep_trees
         )
         groups = list(self.policies)
-        for _ in range(self.keys.epochs):
-            metrics |= self._epoch(batch, groups, rates)
-            if self.keys.target_kl is not None:
+        for epoch, minibatches in enumerate(self._epochs(batch), 1):
+            tally: Tally | None = {} if epoch == keys.epochs or keys.target_kl else None
+            with _tensor_cores(self.tf32):
+                for blocks in minibatches:
+                    self._minibatch(blocks, groups, rates, tally)
+            metrics |= self._means(tally) if tally else {}
+            if keys.target_kl is not None:
                 kls = torch.stack([metrics[f"kl/{name}"] for name in groups]).tolist()
-                groups = [g for g, kl in zip(groups, kls, strict=True) if kl <= self.keys.target_kl]
+                groups = [g for g, kl in zip(groups, kls, strict=True) if kl <= keys.target_kl]
                 if not groups:
                     break
-        if self.keys.kl_penalty:
-            for name, weight in self.kl_weights.items():
-                kl, target = metrics[f"kl/{name}"], self.keys.kl_penalty_target
-                weight.copy_(losses.adapt_kl_penalty(weight, kl, target))
-                metrics[f"kl_penalty/{name}"] = weight
+        for name, weight in self.kl_weights.items() if keys.kl_penalty else ():
+            kl = metrics[f"kl/{name}"]
+            weight.copy_(losses.adapt_kl_penalty(weight, kl, keys.kl_penalty_target))
+            metrics[f"kl_penalty/{name}"] = weight
         # Only now: until here the models had to see observations as they did when acting.
         self.networks.learn_statistics(rollout.inputs, self.ranks)
         return metrics | {"optimizer_steps": self.critic_optimizer.steps}
 
-    def _epoch(self, batch: Batch, groups: list[str], rates: Rates) -> dict[str, Tensor]:
-        actor_sums: dict[str, list[Tensor]] = {name: [] for name in groups}
-        actor_norms: dict[str, list[Tensor]] = {name: [] for name in groups}
-        critic_sums, critic_norms = [], []
-        for minibatch in self.chunking.epoch(self.generator):
-            for block in minibatch:
-                inputs, targets = block.steps((batch.inputs, batch.targets))
-                for name in groups:
-                    sums = self._actor_pass(name, batch, block, inputs.groups[name], targets, rates)
-                    actor_sums[name].append(sums)
-                critic_sums.append(self._critic_pass(batch, block, inputs, targets))
+    def _minibatch(
+        self, blocks: Iterable[Batch], groups: list[str], rates: Rates, tally: Tally | None
+    ) -> None:
+        for block in blocks:
             for name in groups:
-                actor_norms[name].append(self.optimizers[name].step(rates.lr))
-            critic_norms.append(self.critic_optimizer.step(rates.critic_lr))
+                self._actor_pass(name, block, rates, tally)
+            self._critic_pass(block, tally)
+        norms = {f"grad_norm/{name}": self.optimizers[name].step(rates.lr) for name in groups}
+        norms["critic_grad_norm"] = self.critic_optimizer.step(rates.critic_lr)
+        if tally is not None:
+            _count(tally, norms, torch.ones_like(norms["critic_grad_norm"]).view(1))
 
-        metrics = {"critic_grad_norm": torch.stack(critic_norms).mean()}
-        for name, loss in zip(self.policies, self._means(critic_sums), strict=True):
-            metrics[f"value_loss/{name}"] = loss[0]
-        for name in groups:
-            names = [f"{kind}/{name}" for kind in ("policy_loss", "entropy", "kl", "clip_fraction")]
-            metrics |= dict(zip(names, self._means(actor_sums[name]), strict=True))
-            metrics[f"grad_norm/{name}"] = torch.stack(actor_norms[name]).mean()
-        return metrics
-
-    def _actor_pass(
-        self,
-        name: str,
-        batch: Batch,
-        block: Block,
-        inputs: Inputs,
-        targets: dict[str, Targets],
-        rates: Rates,
-    ) -> Tensor:
-        """Accumulate one group's gradient. Returns the sums of its metrics, then their count."""
-        policy, old, advantage = self.policies[name], targets[name].old, targets[name].advantage
-        inputs = replace(inputs, action=None)  # only the critic may see the current actions
-        distribution, _ = policy(inputs, block.memory(batch.actor_memory[name]))
+    def _actor_pass(self, name: str, block: Batch, rates: Rates, tally: Tally | None) -> None:
+        policy, targets = self.policies[name], block.targets[name]
+        old, advantage = targets.old, targets.advantage
+        inputs = replace(block.inputs.groups[name], action=None)  # that is for the critic alone
+        distribution, _ = policy(inputs, block.actor_memory[name])
         log_prob, entropy = distribution.log_prob(old.action), distribution.entropy()
-        log_ratio = (log_prob - old.log_prob).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+        log_ratio = hardtanh(log_prob - old.log_prob, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
         surrogate = losses.policy_loss(log_ratio, advantage, self.keys.clip)
-        loss = surrogate - rates.entropy * entropy
-        if old.outputs is None:
-            kl = losses.approximate_kl(log_ratio.detach())
-        else:
-            runs, log_std = policy.codec.runs, batch.log_std[name]
+        loss, kl = surrogate + -rates.entropy * entropy, None
+        if old.outputs is not None:
+            runs, log_std = policy.codec.runs, block.log_std[name]
             kl = Distribution(old.outputs, inputs.action_mask, runs, log_std).kl(distribution)
             loss = loss + self.kl_weights[name] * kl
-        mask = inputs.acting & block.valid
+        mask = block.counted(inputs.acting)
         for term in self.actor_terms:
-            loss = loss + term(
-                ActorPass(
-                    name, policy.actor, inputs, distribution, old.action, log_prob, advantage, mask
-                )
-            )
+            results = (distribution, old.action, log_prob, advantage, mask)
+            loss = loss + term(ActorPass(name, policy.actor, inputs, *results))
         weight = mask.flatten().float()
-        count = weight.sum()
-        self.optimizers[name].accumulate(loss.flatten() @ weight, count)
-        with torch.no_grad():
-            clipped = (log_ratio.exp() - 1).abs() > self.keys.clip
-            rows = torch.stack([surrogate, entropy, kl, clipped.float()]).flatten(1)
-            return torch.cat([rows @ weight, count[None]])
+        self.optimizers[name].accumulate(loss.flatten().dot(weight), weight.sum())
+        if tally is not None:
+            log_ratio = log_ratio.detach()
+            rows = {
+                f"policy_loss/{name}": surrogate,
+                f"entropy/{name}": entropy,
+                f"kl/{name}": losses.approximate_kl(log_ratio) if kl is None else kl,
+                f"clip_fraction/{name}": (log_ratio.exp() - 1).abs() > self.keys.clip,
+            }
+            _count(tally, rows, weight)
 
-    def _critic_pass(
-        self, batch: Batch, block: Block, inputs: CriticInputs, targets: dict[str, Targets]
-    ) -> Tensor:
-        """Accumulate the critic's gradient. Returns each group's summed loss and its count."""
-        values, _ = self.networks.values(inputs, block.memory(batch.critic_memory))
-        sums = []
-        for name, group in targets.items():
-            loss = losses.value_loss(
-                values[name], group.value, group.target, self.keys.value_clip, self.keys.huber_delta
-            )
-            mask = inputs.groups[name].live & block.valid
-            for term in self.critic_terms:
-                critic = self.networks.critic
-                loss = loss + term(
-                    CriticPass(name, critic, inputs, values[name], group.target, mask)
-                )
+    def _critic_pass(self, block: Batch, tally: Tally | None) -> None:
+        values, _ = self.networks.values(block.inputs, block.critic_memory)
+        sums, counts = [], []
+        for name, targets in block.targets.items():
+            value, clip, delta = values[name], self.keys.value_clip, self.keys.huber_delta
+            loss = losses.value_loss(value, targets.value, targets.target, clip, delta)
+            mask = block.counted(block.inputs.groups[name].live)
             weight = mask.flatten().float()
-            sums += [loss.flatten() @ weight, weight.sum()]
-        self.critic_optimizer.accumulate(sum(sums[2::2], sums[0]), sum(sums[3::2], sums[1]))
-        with torch.no_grad():
-            return torch.stack(sums).view(-1, 2)
+            if tally is not None:
+                _count(tally, {f"value_loss/{name}": loss}, weight)
+            for term in self.critic_terms:
+                results = (value, targets.target, mask)
+                loss = loss + term(CriticPass(name, self.networks.critic, block.inputs, *results))
+            sums.append(loss.flatten().dot(weight))
+            counts.append(weight.sum())
+        self.critic_optimizer.accumulate(sum(sums[1:], sums[0]), sum(counts[1:], counts[0]))
 
-    def _means(self, sums: list[Tensor]) -> Tensor:
-        total = self.ranks.sum(torch.stack(sums).sum(0))
-        return total[..., :-1] / total[..., -1:].clamp(min=1)
+    def _epochs(self, batch: Batch) -> Iterator[list[Iterable[Batch]]]:
+        """Each epoch's minibatches. A block is gathered only when its turn comes."""
+        minibatches: list[Iterable[Batch]] = []
+        for _ in range(self.keys.epochs):
+            if not (minibatches and self.chunking.in_order):  # that one is the same every time
+                minibatches = [
+                    [_gather(batch, blocks[0])]
+                    if self.chunking.in_order
+                    else (_gather(batch, block) for block in blocks)
+                    for blocks in self.chunking.epoch(self.generator)
+                ]
+            yield minibatches
+
+    def _means(self, tally: Tally) -> dict[str, Tensor]:
+        totals = self.ranks.sum(torch.stack([torch.stack(x).sum(0) for x in tally.values()]))
+        return dict(zip(tally, totals[:, 0] / totals[:, 1].clamp(min=1), strict=True))
 
     def state(self) -> dict[str, object]:
         """The live tensors that a checkpoint holds."""
@@ -192,3 +188,31 @@ class Learner:
             "critic": self.critic_optimizer.state(),
             "kl_weights": self.kl_weights,
         }
+
+
+def _gather(batch: Batch, block: Block) -> Batch:
+    inputs, targets = block.steps((batch.inputs, batch.targets))
+    memories = block.memory((batch.actor_memory, batch.critic_memory))
+    return Batch(inputs, targets, *memories, batch.log_std, block.valid if block.padded else None)
+
+
+@torch.no_grad()
+def _count(tally: Tally, rows: dict[str, Tensor], weight: Tensor) -> None:
+    sums = torch.stack([x.flatten().float() for x in rows.values()]) @ weight
+    pairs = torch.stack([sums, weight.sum().expand_as(sums)], 1)
+    for name, pair in zip(rows, pairs, strict=True):
+        tally.setdefault(name, []).append(pair)
+
+
+@contextmanager
+def _tensor_cores(tf32: bool) -> Iterator[None]:
+    """TF32 for the networks alone: a task's physics and the statistics keep full precision."""
+    if not tf32:
+        yield
+        return
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before

@@ -6,10 +6,8 @@ from torch.nn import functional
 
 
 def policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """The clipped surrogate, as a loss."""
-    ratio = log_ratio.exp()
-    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-    return -gain
+    """The clipped surrogate, -min(r A, clip(r) A). Clipping caps the gain r A at A + clip |A|."""
+    return -(log_ratio.exp() * advantage).clamp(max=advantage.add(advantage.abs(), alpha=clip))
 
 
 def value_loss(

@@ -1,8 +1,7 @@
-"""Adam on one flat gradient, with every decision made on the device.
+"""Torch's fused Adam on one flat gradient, with every decision made on the device.
 
-`torch.optim.Adam` cannot skip a step without asking the host, and this one must: when a group has
-no rows in a minibatch, or when a gradient is not finite. The flat buffer is also the one message
-that ranks exchange per step.
+A step must be skipped without asking the host: when a group has no rows in a minibatch, or when a
+gradient is not finite. The flat buffer is also the one message that ranks exchange per step.
 """
 
 from collections.abc import Iterable
@@ -12,27 +11,31 @@ from torch import Tensor
 
 from mappo.ranks import ALONE, Ranks
 
-BETAS = (0.9, 0.999)
+_ADAM = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 class Optimizer:
     def __init__(
         self, parameters: Iterable[Tensor], eps: float, max_norm: float | None, ranks: Ranks = ALONE
     ) -> None:
+        parameters = list(parameters)
         self.parameters = [p for p in parameters if p.requires_grad]
         self.eps, self.max_norm, self.ranks = eps, max_norm, ranks
         sizes = [p.numel() for p in self.parameters]
-        device = self.parameters[0].device if self.parameters else None
-        self._sums = torch.zeros(sum(sizes) + 2, device=device)  # gradient, loss, count of rows
-        self._change = torch.zeros(sum(sizes), device=device)
+        size, device = sum(sizes), parameters[0].device if parameters else None
+        self._sums = torch.zeros(size + 2, device=device)
+        self._gradient, self._loss, self._count = self._sums[:size], *self._sums[size:]
+        self._change, self.mean, self.square = (torch.zeros(size, device=device) for _ in range(3))
         self._changes = [
             part.view(p.shape)
             for part, p in zip(self._change.split(sizes), self.parameters, strict=True)
         ]
-        self._log_betas = torch.tensor(BETAS, dtype=torch.float64, device=device).log().float()
-        self.mean, self.square = torch.zeros_like(self._change), torch.zeros_like(self._change)
         self.steps = torch.zeros((), dtype=torch.long, device=device)
-        self.diverged = torch.zeros((), dtype=torch.bool, device=device)
+        self._poison = torch.zeros((), device=device)  # NaN once anything was not finite
+
+    @property
+    def diverged(self) -> Tensor:
+        return self._poison.isnan()
 
     def accumulate(self, loss_sum: Tensor, count: Tensor) -> None:
         """Add the gradient of a loss summed over `count` rows."""
@@ -44,27 +47,32 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: Tensor | float) -> Tensor:
         """Step along the mean of what was accumulated on all ranks. Returns the gradient's norm."""
-        sums = self.ranks.sum(self._sums)
-        count = sums[-1]
-        gradient = sums[:-2] / count.clamp(min=1)
-        norm = torch.linalg.vector_norm(gradient)
-        finite = (norm + sums[-2]).isfinite()
-        self.diverged |= ~finite
-        go = finite & (count > 0)
+        self.ranks.sum(self._sums)
+        scale = self._count.clamp(min=1)
+        norm = torch.linalg.vector_norm(self._gradient).div_(scale)
+        poison = (norm + self._loss).mul_(0)
+        self._poison += poison
+        go = self._count > poison  # false with no rows, and false against NaN
         if self.max_norm is not None:
-            gradient *= (self.max_norm / (norm + 1e-6)).clamp(max=1)
-        gradient = torch.where(go, gradient, 0.0)
-
+            scale *= (norm / self.max_norm).clamp_(min=1)
         self.steps += go
-        mean_rate, square_rate = -(self._log_betas * go).expm1()  # 1 - beta, or 0 to stand still
-        mean_bias, square_bias = -(self._log_betas * self.steps.clamp(min=1)).expm1()
-        self.mean.lerp_(gradient, mean_rate)
-        self.square.lerp_(gradient.square_(), square_rate)
-        denominator = (self.square / square_bias).sqrt_().add_(self.eps)
-        torch.div(self.mean * (go * lr / mean_bias), denominator, out=self._change)
+        # The kernel behind torch.optim.Adam(fused=True). Here it moves zeros, to give the change.
+        torch._fused_adam_(
+            [self._change.zero_()],
+            [self._gradient],
+            [self.mean],
+            [self.square],
+            [],
+            [self.steps.float()],
+            lr=lr,  # type: ignore[arg-type]
+            eps=self.eps,
+            grad_scale=scale,
+            found_inf=(~go).float(),
+            **_ADAM,  # type: ignore[arg-type]
+        )
         if self.parameters:
-            torch._foreach_sub_(self.parameters, self._changes)
-        sums.zero_()
+            torch._foreach_add_(self.parameters, self._changes)
+        self._sums.zero_()
         return norm
 
     def state(self) -> dict[str, Tensor]:

@@ -113,7 +113,7 @@ class PPOKeys(Section):
         None, "The entropy weight moves linearly to this over schedule_steps; null holds it"
     )
     target_kl: Positive | None = key(
-        None, "A group's actor stops after an epoch whose KL exceeds this; null runs every epoch"
+        None, "An actor stops after an epoch whose KL exceeds this; null runs every epoch"
     )
     kl_penalty: NonNegative = key(0.0, "Initial weight of RLlib's adaptive KL penalty; 0 is off")
     kl_penalty_target: Positive = key(0.01, "The KL that the penalty's weight adapts towards")
@@ -150,6 +150,10 @@ class Config(Section):
     )
     device: Device = key("auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one")
     threads: Annotated[int, Field(ge=1, le=1024)] | Auto = key("auto", "Torch's CPU threads")
+    precision: Literal["tf32", "float32", "bfloat16"] = key(
+        "tf32", "Of the networks' matrix products; tf32 is float32 on a CPU"
+    )
+    cuda_graphs: bool = key(False, "Replay the rollout and the update as CUDA graphs")
     name: str | None = key(None, "Names the run folder; null takes the environment's name")
     run_dir: str | None = key(None, "The run folder; null takes the next free runs/NAME-N")
     init_from: str | None = key(None, "A run or checkpoint whose weights this new run starts from")

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from mappo.config.keys import ModelKeys
+from mappo.models.dense import narrow_head
 from mappo.models.inputs import ActorSpec, Inputs
 from mappo.models.layers import DefaultEncoder, OwnEncoder, initialized
 from mappo.models.memory import Memory
@@ -59,6 +61,7 @@ class Actor(nn.Module):
             extras.append(reward.sign() * reward.abs().log1p())  # rewards come in any scale
         x = self.encoder(inputs.observation, inputs.features, extras)
         x, memory = self.recurrence(x, memory, inputs.first, inputs.acting)
-        # Output-major, as the distribution wants it, and twice as fast for a narrow head.
-        outputs = self.head.bias[:, None].addmm(self.head.weight, x.flatten(0, 2).T)
-        return outputs.view(-1, *x.shape[:3]).movedim(0, -1), memory
+        if torch.is_autocast_enabled(x.device.type):
+            return self.head(x), memory
+        outputs = narrow_head(x.flatten(0, 2), self.head.weight, self.head.bias)
+        return outputs.t().view(*x.shape[:3], -1), memory  # laid out as the distribution wants

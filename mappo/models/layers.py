@@ -4,9 +4,11 @@ from collections.abc import Iterable, Sequence
 from math import ceil, sqrt
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mappo.config.keys import ModelKeys
+from mappo.models.dense import relu_layers
 from mappo.models.features import Featurizer, Grid, joined
 from mappo.trees import Tree
 
@@ -48,10 +50,15 @@ class MLP(nn.Sequential):
             inputs = width
         super().__init__(*layers)
         self.width = inputs
+        self.fused = keys.activation == "relu" and len(layers) == 2 * len(hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        # On rows alone, an activation works in place with no view for autograd to undo.
-        return super().forward(x.flatten(0, -2)).view(*x.shape[:-1], self.width)
+        rows = x.flatten(0, -2)  # here an activation works in place with no view to undo
+        if self.fused and not torch.is_autocast_enabled(x.device.type):
+            rows = relu_layers(rows, [p for layer in self for p in layer._parameters.values()])
+        else:
+            rows = super().forward(rows)
+        return rows.view(*x.shape[:-1], self.width)
 
 
 class CNN(nn.Sequential):

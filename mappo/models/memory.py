@@ -28,6 +28,9 @@ class Memory(nn.Module):
     def forward(
         self, x: Tensor, memory: Tensor, first: Tensor, active: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
+        if torch.is_autocast_enabled(x.device.type):  # rounding would add up over time
+            with torch.autocast(x.device.type, enabled=False):
+                return self.forward(x.float(), memory, first, active)
         active = torch.ones_like(first) if active is None else active
         fast = isinstance(self.cell, nn.GRUCell) and len(x) > 1
         states = (gru_scan if fast else scan)(

@@ -51,6 +51,7 @@ class Networks(nn.Module):
         fixed = fixed or {}
         self.trained = tuple(name for name in spec.groups if name not in fixed)
         self.sees_actions = plan.actions
+        self.bfloat16 = False
         self.players = ByGroup()
         for name, group in spec.groups.items():
             self.players[name] = fixed.get(name) or build_policy(group, keys, own)
@@ -88,6 +89,11 @@ class Networks(nn.Module):
         state = tree_map(lambda x: x[None], view.state)
         return CriticInputs(groups, first, state, self.state(state, torch.ones_like(first)))
 
+    def use_bfloat16(self) -> None:
+        self.bfloat16 = True
+        for name in self.trained:
+            self.players[name].bfloat16 = True
+
     def learn_statistics(self, inputs: CriticInputs, ranks: Ranks) -> None:
         for name, group in inputs.groups.items():
             self.players[name].featurizer.update(group.observation, group.observed, ranks)
@@ -96,7 +102,7 @@ class Networks(nn.Module):
 
     def values(self, inputs: CriticInputs, memory: Tree) -> tuple[dict[str, Tensor], Tree]:
         """Each trained group's `[T, B, A]` values, in standardised units."""
-        values, memory = call_model(self.critic, inputs, memory)
+        values, memory = call_model(self.critic, inputs, memory, self.bfloat16)
         return {self.trained[0]: values} if isinstance(values, Tensor) else values, memory
 
 

@@ -50,8 +50,14 @@ class Move:
     decisions: Decisions | None = None  # if it was sampled from a trained policy
 
 
-def call_model(model: nn.Module, inputs: Any, memory: Tree) -> tuple[Any, Tree]:
+def call_model(
+    model: nn.Module, inputs: Any, memory: Tree, bfloat16: bool = False
+) -> tuple[Any, Tree]:
     """A model with no memory may return its outputs alone."""
+    if bfloat16:
+        with torch.autocast(inputs.first.device.type, torch.bfloat16, cache_enabled=False):
+            result = call_model(model, inputs, memory)
+        return tree_map(lambda x: x.float() if x.dtype == torch.bfloat16 else x, result)
     result = model(inputs, memory)
     return result if isinstance(result, tuple) else (result, None)
 
@@ -112,6 +118,7 @@ class GroupPolicy(Player):
     ) -> None:
         super().__init__(group, keys.normalize_observations)
         self.keys, self.agent_id = keys, agent_id
+        self.bfloat16 = False  # while training; a deployed policy computes in float32
         self.actor = make_actor(self)
         low, high = LOG_STD_RANGE
         share = min(max((keys.log_std - low) / (high - low), 0.01), 0.99)
@@ -130,7 +137,8 @@ class GroupPolicy(Player):
         return replace(inputs, agent_id=one_hot.expand(*inputs.first.shape, -1))
 
     def forward(self, inputs: Inputs, memory: Tree) -> tuple[Distribution, Tree]:
-        outputs, memory = call_model(self.actor, self.with_agent_id(inputs), memory)
+        inputs, bfloat16 = self.with_agent_id(inputs), self.bfloat16 and self.training
+        outputs, memory = call_model(self.actor, inputs, memory, bfloat16)
         return Distribution(outputs, inputs.action_mask, self.codec.runs, self.log_std()), memory
 
     def initial_recall(self, batch: int) -> Recall:
