@@ -11,7 +11,7 @@ from mappo.adapters import EnvSource, open_source
 from mappo.config import Config
 from mappo.errors import UsageError
 from mappo.fixed import fixed_players
-from mappo.imports import load_object
+from mappo.imports import load_object, object_name
 from mappo.models.checks import check_models
 from mappo.models.networks import Networks, OwnModels
 from mappo.plan import Plan, make_plan, resolve_device
@@ -28,14 +28,22 @@ class Assembly:
     networks: Networks
     device: torch.device
 
+    @property
+    def policy_code(self) -> dict[str, str]:
+        """The import strings of the user's own encoder and actor, for a policy's file."""
+        return {
+            role: getattr(self.plan.config.model, role) or object_name(maker)
+            for role in ("encoder", "actor")
+            if (maker := getattr(self.own, role)) is not None
+        }
+
 
 def assemble(
     config: Config, env: Callable[..., Any] | None, own: OwnModels, ranks: Ranks = ALONE
 ) -> Assembly:
     if env is None and config.env.id is None:
         raise UsageError("No environment was given. Set env.id, or pass env= to the Trainer.")
-    if env is not None and config.env.id is not None:  # the stored config must not name another
-        config = config.replace({"env.id": None, "env.kwargs": config.env.kwargs})
+    config = _without_overruled_code(config, env, own)
     own = _with_named_models(own, config)
     device = resolve_device(config.device)
     source = open_source(config.env, env, device)
@@ -55,10 +63,19 @@ def stream_seed(seed: int, stream: str, *more: int) -> int:
     return int(np.random.SeedSequence([seed, STREAMS.index(stream), *more]).generate_state(1)[0])
 
 
+def _without_overruled_code(
+    config: Config, env: Callable[..., Any] | None, own: OwnModels
+) -> Config:
+    """What is given in code wins. The run must not store, and sign, a name that it never used."""
+    changes: dict[str, Any] = {f"model.{k}": None for k, x in vars(own).items() if x is not None}
+    if env is not None:
+        changes |= {"env.id": None, "env.kwargs": config.env.kwargs}
+    return config.replace(changes)
+
+
 def _with_named_models(own: OwnModels, config: Config) -> OwnModels:
-    """A model given in code wins over one that the config names."""
     makers = {}
     for role in (field.name for field in fields(own)):
         given, name = getattr(own, role), getattr(config.model, role)
-        makers[role] = load_object(name) if given is None and name else given
+        makers[role] = load_object(name) if name else given
     return OwnModels(**makers)

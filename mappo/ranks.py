@@ -1,10 +1,15 @@
 """The processes that train one run together. A single process is the rank 0 of 1."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from mappo.errors import RunError
 
 T = TypeVar("T")
 
@@ -24,15 +29,33 @@ class Ranks:
     def sum(self, tensor: Tensor) -> Tensor:
         """Add `tensor` up over the ranks, in place. Send sums and counts, never means."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            with self._contact():
+                dist.all_reduce(tensor)
         return tensor
+
+    def any(self, flags: list[bool], device: torch.device) -> list[bool]:
+        """For each flag, whether any rank has raised it."""
+        if self.size == 1:
+            return flags
+        return [bool(x) for x in self.sum(torch.tensor(flags, device=device).int()).tolist()]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            with self._contact():
+                dist.all_gather_object(values, value)
         return values
+
+    @contextmanager
+    def _contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise RunError(
+                f"Rank {self.rank} lost contact with another rank, whose own output says why it "
+                f"stopped. ({error})"
+            ) from error
 
 
 ALONE = Ranks()

@@ -1,96 +1,122 @@
-"""Starting from what an earlier run saved: resuming it, or taking only its weights."""
+"""Between a loop and its checkpoints: taking one, resuming from one, or borrowing its weights."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mappo.config import Config
 from mappo.errors import UsageError
 from mappo.loop import Loop
 from mappo.run import checkpoints, policy_file
-from mappo.run.checkpoints import Checkpoint
+from mappo.run.checkpoints import Checkpoint, Counters
 from mappo.run.files import unpack
+from mappo.trees import tree_map
 
-# Keys that say how long and where a run goes on, or where its code now lies; not what it learns.
-CHANGEABLE = (
-    *("steps", "device", "threads", "trust", "checkpoint.", "eval.", "fixed."),
-    *("rollout.workers", "ppo.block_steps", "env.id", "env.timeout_seconds"),
-    *("model.encoder", "model.actor", "model.critic"),
-)
+Tensors = Mapping[str, Tensor]
 
 
-def resumed_config(stored: Config, changes: Mapping[str, object], run: Path) -> Config:
-    for key, value in changes.items():
-        if not f"{key}.".startswith(tuple(k.rstrip(".") + "." for k in CHANGEABLE)):
-            if stored.replace({key: value}) == stored:
-                continue
-            allowed = ", ".join(k + "*" * k.endswith(".") for k in CHANGEABLE)
-            raise UsageError(
-                f"A resumed run cannot change {key}. Start a new run from its weights with "
-                f"init_from={run}. It can change {allowed}."
-            )
-    kept = {"env.kwargs": stored.env.kwargs, "name": stored.name}  # a new env.id would drop them
-    return stored.replace(changes).replace(kept)
+def snapshot(loop: Loop, counters: Counters, policy: dict[str, Any], gather: bool) -> Checkpoint:
+    """A copy of the loop's state. With several ranks it holds episodes only if all `gather`."""
+    episodes: list[dict[str, Tensor]] = [{}] * loop.ranks.size
+    if loop.ranks.size == 1:
+        episodes = [tree_map(torch.clone, loop.episode_state())]
+    elif gather:
+        episodes = loop.ranks.gather(tree_map(Tensor.cpu, loop.episode_state()))
+    shared = tree_map(torch.clone, loop.shared_state())
+    return Checkpoint(counters, policy, shared, episodes, loop.generator.device.type)
 
 
-@torch.no_grad()
-def copy_into(live: Mapping[str, Tensor], saved: Mapping[str, Tensor], source: object) -> None:
-    """Load in place, all or nothing."""
-    for name, tensor in live.items():
-        if name not in saved or saved[name].shape != tensor.shape:
-            there = list(saved[name].shape) if name in saved else "missing"
-            raise UsageError(
-                f"{source} does not fit this run: {name} is {there} there and {list(tensor.shape)} "
-                "here. Use the same spaces, groups and model keys as that run."
-            )
-    for name, tensor in live.items():
-        tensor.copy_(saved[name])
+def roll_back(loop: Loop, checkpoint: Checkpoint) -> None:
+    """Undo what an unfinished update did to the networks."""
+    _copy(loop.shared_state(), checkpoint.shared)
 
 
-def start(loop: Loop, checkpoint: Checkpoint | None, init_from: str | None) -> list[str]:
+def start(loop: Loop, checkpoint: Checkpoint | None) -> list[str]:
     """Bring a new loop to where its run stands. Returns what the user should be told."""
-    if checkpoint is None:
-        loop.prime()
-        return (
-            _warm_start(loop.shared_state(), loop.networks.trained, init_from) if init_from else []
-        )
-    live = loop.shared_state()
-    if extra := sorted(checkpoint.shared.keys() - live.keys()):
+    if checkpoint is not None:
+        return _resume(loop, checkpoint)
+    loop.prime()
+    return _warm_start(loop, loop.config.init_from) if loop.config.init_from else []
+
+
+def _resume(loop: Loop, checkpoint: Checkpoint) -> list[str]:
+    if misfit := _misfit(loop.shared_state(), checkpoint.shared):
         raise UsageError(
-            f"The checkpoint has weights that this run lacks, such as {extra[0]}. A run that was "
-            "given its models in code needs them again: Trainer.resume(run, encoder=...)."
+            f"The checkpoint does not fit this run: {misfit}. Keep the run's spaces and groups. A "
+            "run that was given its models in code needs them again: Trainer.resume(run, "
+            "encoder=...)."
         )
-    copy_into(live, checkpoint.shared, "The checkpoint")
+    _copy(loop.shared_state(), checkpoint.shared)
     ranks, device = loop.ranks, loop.generator.device.type
     if not loop.can_save_episodes:
         why = "This environment's state cannot be saved"
     elif (len(checkpoint.episodes), checkpoint.device) != (ranks.size, device):
         why = "The checkpoint is from another kind of device or number of ranks"
     elif not checkpoint.episodes[ranks.rank]:
-        why = "The run stopped before this rank's state was gathered"
+        why = "The run stopped before its environments' state was saved"
+    elif checkpoint.episodes[ranks.rank].keys() != loop.episode_state().keys():
+        why = "This environment's state has other parts than the saved one"
     else:
         loop.load_episode_state(checkpoint.episodes[ranks.rank])
         return []
-    return [f"{why}, so its episodes restart. Weights, optimisers and schedules carry on."]
+    return [f"{why}, so episodes restart. Weights, optimisers and schedules carry on."]
 
 
-def _warm_start(live: Mapping[str, Tensor], trained: tuple[str, ...], source: str) -> list[str]:
-    """Take the actors and normalisers of `source`, and its critic if that fits. Returns notes."""
-    path = Path(source).expanduser()
-    checkpoint = checkpoints.newest(path)[0] if any(path.glob(f"{checkpoints.FOLDER}/*")) else None
-    saved = checkpoint.shared if checkpoint else unpack(policy_file.locate(path))[1]
-    prefixes = {group: f"networks/players.{group}." for group in trained}
-    known = {g: p for g, p in prefixes.items() if any(name.startswith(p) for name in saved)}
-    wanted = tuple((known or prefixes).values())
-    copy_into({k: x for k, x in live.items() if k.startswith(wanted)}, saved, f"init_from={source}")
+def _warm_start(loop: Loop, source: str) -> list[str]:
+    """Take the actors and normalisers of `source`, and its critic if that fits."""
+    policy, saved = _read_weights(Path(source).expanduser())
+    live, trained = loop.shared_state(), loop.networks.trained
+    known = [name for name in trained if name in policy["groups"]]
+    if not known:
+        raise UsageError(
+            f"init_from={source} has the groups {', '.join(policy['groups'])}, but this run trains "
+            f"{', '.join(trained)}. Give them the same names with the key groups."
+        )
+    actors = tuple(f"networks/players.{name}." for name in known)
+    misfit = _misfit(_under(actors, live), _under(actors, saved))
+    if (activation := policy["model"]["activation"]) != loop.config.model.activation:
+        misfit = f"its model.activation is {activation}"
+    if misfit:
+        raise UsageError(
+            f"init_from={source} does not fit this run: {misfit}. Use the same spaces, groups and "
+            "model keys as that run."
+        )
+    _copy(_under(actors, live), saved)
+
     notes = [
         f"{source} has no group {g!r}, so that starts afresh." for g in trained if g not in known
     ]
-    rest = {k: x for k, x in live.items() if k.startswith("networks/")}
-    try:
-        copy_into(rest, saved, source)
-    except UsageError:
-        notes.append(f"{source} has no critic that fits this run, so the critic starts afresh.")
+    critic = ("networks/critic.", "networks/state.", "networks/value_moments.")
+    if _misfit(_under(critic, live), _under(critic, saved)):
+        return [*notes, f"{source} has no critic that fits this run, so the critic starts afresh."]
+    _copy(_under(critic, live), saved)
     return notes
+
+
+def _read_weights(path: Path) -> tuple[dict[str, Any], Tensors]:
+    """A policy's description and all tensors. A run's checkpoint is preferred, for its critic."""
+    if checkpoints.listed(path) and (checkpoint := checkpoints.newest(path)[0]):
+        return checkpoint.policy, checkpoint.shared
+    document, tensors = unpack(policy_file.locate(path))
+    return document["policy"], tensors
+
+
+def _under(prefixes: tuple[str, ...], tensors: Tensors) -> Tensors:
+    return {name: x for name, x in tensors.items() if name.startswith(prefixes)}
+
+
+def _misfit(live: Tensors, saved: Tensors) -> str | None:
+    """The first tensor that only one side has, or whose shapes differ."""
+    for name in {**live, **saved}:
+        here, there = (list(x[name].shape) if name in x else "missing" for x in (live, saved))
+        if here != there:
+            return f"{name} is {there} there and {here} here"
+    return None
+
+
+@torch.no_grad()
+def _copy(live: Tensors, saved: Tensors) -> None:
+    for name, tensor in live.items():
+        tensor.copy_(saved[name])

@@ -4,35 +4,29 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from copy import deepcopy
-from dataclasses import replace
-from math import isfinite
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
 from typing import Any
 
-import torch
-
 from mappo import restore
-from mappo.assembly import assemble, stream_seed
+from mappo.assembly import assemble
 from mappo.callbacks import Callback, Hooks
-from mappo.config import Config, parse_overrides
+from mappo.config import Config
 from mappo.errors import MappoWarning, RunError, UsageError
-from mappo.evaluation import Match
-from mappo.imports import object_name
+from mappo.evaluator import Evaluator
 from mappo.loop import Loop
 from mappo.models.networks import Maker, OwnModels
 from mappo.policy import Policy
 from mappo.ranks import Ranks
-from mappo.run import checkpoints, machine, policy_file, signals, video
+from mappo.run import machine, policy_file, signals
 from mappo.run.checkpoints import Checkpoint, Counters
-from mappo.run.folder import CONFIG, RunFolder, find_run, refuse_existing
+from mappo.run.folder import refuse_existing
 from mappo.run.progress import ProgressView
 from mappo.run.recorder import Recorder
-from mappo.run.trust import require_trust
-from mappo.trees import tree_map
+from mappo.run.resume import Origin, reopen
 
 Callbacks = Callback | Iterable[Callback | Callable[["Trainer", dict[str, float]], None]]
 
@@ -57,7 +51,7 @@ class Trainer:
         if not isinstance(config, Config):
             raise UsageError(f"Trainer takes a Config, such as Config.load({config!r}).")
         refuse_existing(config.run_dir)
-        self._build(config, env, OwnModels(encoder, actor, critic), callbacks, None, None)
+        self._build(Origin(config), env, OwnModels(encoder, actor, critic), callbacks)
 
     @classmethod
     def resume(
@@ -76,65 +70,44 @@ class Trainer:
         What the run was given in code must be given again. `trust=True` lets a run from someone
         else import the code that its config names.
         """
-        path, changes = find_run(Path(run)), parse_overrides(overrides)
-        stored, own = Config.load(path / CONFIG), OwnModels(encoder, actor, critic)
-        if not trust:
-            given = {f"model.{role}": maker for role, maker in vars(own).items()} | {"env.id": env}
-            require_trust(path, stored, [*changes, *(k for k, x in given.items() if x is not None)])
-        config = restore.resumed_config(stored, changes, path).replace({"run_dir": str(path)})
+        own = OwnModels(encoder, actor, critic)
+        code = {"env.id": env} | {f"model.{role}": maker for role, maker in vars(own).items()}
+        given = [key for key, maker in code.items() if maker is not None]
         trainer = cls.__new__(cls)
-        with ExitStack() as undo:
-            folder = (
-                undo.enter_context(closing(RunFolder(path))) if not Ranks.current().rank else None
-            )
-            checkpoint, damaged = checkpoints.newest(path)
-            trainer._build(config, env, own, callbacks, folder, checkpoint)
-            for file in damaged if folder else ():
-                file.replace(file.with_suffix(".damaged"))
-            undo.pop_all()
+        with reopen(Path(run), overrides, given, trust, Ranks.current()) as origin:
+            trainer._build(origin, env, own, callbacks)
         return trainer
 
     def _build(
-        self,
-        config: Config,
-        env: Callable[..., Any] | None,
-        own: OwnModels,
-        callbacks: Callbacks,
-        folder: RunFolder | None,
-        checkpoint: Checkpoint | None,
+        self, run: Origin, env: Callable[..., Any] | None, own: OwnModels, callbacks: Callbacks
     ) -> None:
-        self._began = perf_counter()
-        self._ranks, self._hooks, self._folder = Ranks.current(), Hooks(callbacks), folder
-        self.counters = checkpoint.counters if checkpoint else Counters()
-        self._recorder: Recorder | None = None
-        self._started = self._stopping = self._closed = False
+        began = perf_counter()
+        self._ranks, self._hooks = Ranks.current(), Hooks(callbacks)
+        self._recorder = Recorder(self._ranks, run.folder)
+        self._stop_asked = self._stopped = self._save_asked = self._closed = False
+        self.counters = run.checkpoint.counters if run.checkpoint else Counters()
+
         with machine.threads(1):  # so that the first weights depend on the seed alone
-            self.parts = parts = assemble(config, env, own, self._ranks)
-        name = config.name or config.env.id or getattr(env, "__name__", "run")
+            self.parts = parts = assemble(run.config, env, own, self._ranks)
+        name = run.config.name or parts.plan.config.env.id or getattr(env, "__name__", "run")
         self.config: Config = parts.plan.config.replace({"name": re.split(r"[/:\\]", name)[-1]})
         self.networks = parts.networks
-        self._code = {
-            role: getattr(config.model, role) or object_name(maker)
-            for role in ("encoder", "actor")
-            if (maker := getattr(parts.own, role)) is not None
-        }
         self._policies = {name: self.networks.players[name] for name in self.networks.trained}
-        self._description = policy_file.describe(self._policies, self._code)
-        fixed = {name: self.networks.players[name] for name in config.fixed}
-        self._match = Match(parts.source, parts.plan.spec, fixed, parts.device)
-        if config.eval.video:  # find out now, and not at the first evaluation
-            with closing(self._match.frames(self.policy, False, 0)) as frames:  # type: ignore[type-var]
-                next(frames)
+        self._description = policy_file.describe(self._policies, parts.policy_code)
+        self._evaluator = Evaluator(parts)
+        if self.config.eval.video:
+            self._evaluator.check_video(self.policy)
 
         machine.keep_freed_memory()
         terms = [self._hooks.loss_terms(name) for name in ("actor_loss", "critic_loss")]
-        self.loop = Loop(parts, self._ranks, self.counters.env_steps, *terms)
+        self.loop = Loop(parts, self._ranks, self.env_steps, *terms)
         try:
-            for note in restore.start(self.loop, checkpoint, config.init_from):
+            for note in restore.start(self.loop, run.checkpoint):
                 warnings.warn(note, MappoWarning, stacklevel=3)
         except BaseException:
             self.loop.env.close()
             raise
+        self._warm_up_seconds = perf_counter() - began
 
     @property
     def env_steps(self) -> int:
@@ -142,99 +115,124 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        return self._stopping or self.env_steps >= self.config.steps
+        return self._stopped or self.env_steps >= self.config.steps
 
     @property
     def run_dir(self) -> Path:
         """The run folder, which is made when it is first needed."""
-        self._start()
-        return Path(str(self.config.run_dir))
+        return self._recorder.path or self._start()
 
     @property
     def policy(self) -> Policy:
         """A copy of the actors as they are now."""
-        return Policy(deepcopy(self._policies), self._code)
+        return Policy(deepcopy(self._policies), self.parts.policy_code)
 
     def train(self, progress: bool = True) -> Policy:
         """Train to the end, with a progress bar unless `progress` is false."""
-        with ExitStack() as stack:
-            view = None
-            if progress and not self._ranks.rank and not self.finished:
-                view = stack.enter_context(closing(ProgressView(self.env_steps, self.config.steps)))
-            if not self._closed:
-                stack.enter_context(self._guard())
+        shown = progress and not self._ranks.rank and not self.finished
+        with self._guard(), ProgressView(self.env_steps, self.config.steps, shown) as view:
             for metrics in self:
-                if view:
-                    view.show(metrics)
+                view.show(metrics)
         return self.policy
 
     def __iter__(self) -> Iterator[dict[str, float]]:
         """Each update's metrics. Leaving the loop early saves, and a new loop carries on."""
-        try:
-            while not self.finished:
-                yield self.step()
-        except GeneratorExit:
-            self.save()
-            raise
-        self.close()
+        with signals.sigterm_raises():  # also while the caller's loop body runs
+            try:
+                while not self.finished:
+                    yield self.step()
+            except GeneratorExit:
+                self.save()
+                raise
+            self._finish()
 
     def step(self) -> dict[str, float]:
         """Collect one rollout, update on it, and return the metrics that were logged."""
-        if self._closed:
-            raise UsageError(
-                f"This trainer is closed. Go on with Trainer.resume('{self.run_dir}')."
-            )
         with self._guard(), machine.threads(self.parts.plan.threads):
             self._start()
-            began, self._began = self._began or perf_counter(), 0.0
-            metrics = self.loop.step(lambda rollout: self._hooks.call("on_rollout", self, rollout))
-            seconds, before = perf_counter() - began, self.counters
-            latest = {
-                k: x for k, x in metrics.items() if k.startswith(("return/", "episode_length/"))
-            }
-            self.counters = now = replace(
-                before,
-                updates=before.updates + 1,
-                env_steps=self.loop.env_steps,
-                seconds=before.seconds + seconds,
-                returns=before.returns | latest,
-            )
-            metrics = {"env_steps": now.env_steps, "seconds": now.seconds} | now.returns | metrics
-            metrics["steps_per_second"] = self.loop.steps_per_update / seconds
-            gif = self._evaluate(metrics, before.env_steps)
+            before, gif = self.env_steps, None
+            metrics = self._update()
+            if self._evaluator.due(before, self.env_steps, self.finished) and not self._ranks.rank:
+                scores, gif = self._evaluator.evaluate(self.policy)
+                metrics |= scores
             self._hooks.call("on_update", self, metrics)
-            self._record(_loggable(metrics), gif)
-        if self.finished:
-            self._hooks.call("on_end", self)
-            self.close()
+            self._record(metrics, gif)
+            if self.finished:
+                self._finish()
         return metrics
 
     def stop(self) -> None:
-        """End the run after the current update."""
-        self._stopping = True
+        """End the run after the current update. The other ranks learn of it at an update's end."""
+        self._stop_asked = True
+        self._stopped |= self._ranks.size == 1
 
     def save(self) -> None:
-        """Write a checkpoint of the last whole update, and its policy."""
-        if self._recorder and not self._closed:
-            with signals.deferred():
-                self._recorder.save()
+        """Write a checkpoint and the policy: now, or from `on_update` once that has returned."""
+        if self._closed:
+            return
+        self._start()
+        if self._recorder.boundary.counters.updates < self.counters.updates:
+            self._save_asked = True
+        else:
+            self._recorder.save()
 
     def close(self) -> None:
         """Save, then let go of the environments and the run folder."""
-        if self._closed:
-            return
-        with ExitStack() as stack:
-            stack.callback(self.loop.env.close)
-            if owned := self._recorder or self._folder:
-                stack.callback(owned.close)
-            stack.callback(setattr, self, "_closed", True)
-            self.save()
+        if not self._closed:
+            self._closed = True
+            with closing(self.loop.env):
+                self._recorder.close()
 
     def __enter__(self) -> "Trainer":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _start(self) -> Path:
+        """Open the run folder, unless that has been done."""
+        path = self._recorder.path
+        if self._closed:
+            advice = f"Go on with Trainer.resume({str(path)!r})." if path else "Make a new one."
+            raise UsageError(f"This trainer is closed. {advice}")
+        if path is None:
+            path = self._recorder.open(self.config, self._boundary(gather=True))
+            self.config = self.config.replace({"run_dir": str(path)})
+            self._hooks.call("on_start", self)
+        return path
+
+    def _update(self) -> dict[str, float]:
+        began = perf_counter()
+        metrics = self.loop.step(lambda rollout: self._hooks.call("on_rollout", self, rollout))
+        seconds = perf_counter() - began
+        now = self.counters.after(metrics, self.loop.env_steps, seconds + self._warm_up_seconds)
+        self.counters, self._warm_up_seconds = now, 0.0
+        metrics["steps_per_second"] = self.loop.steps_per_update / seconds
+        return {"env_steps": now.env_steps, "seconds": now.seconds} | now.returns | metrics
+
+    def _record(self, metrics: dict[str, float], gif: bytes | None) -> None:
+        """Log the update, which makes it the one that a failure falls back to."""
+        save = self._save_asked or self._recorder.due or "eval/episodes" in metrics
+        save, self._stopped = self._ranks.any([save, self._stop_asked], self.parts.device)
+        save, self._save_asked = save or self.finished, False
+        prefix = "eval/return/" if self.config.eval.every_steps else "return/"
+        scores = [metrics[prefix + name] for name in self._policies if prefix + name in metrics]
+        boundary = self._boundary(gather=save)
+        with signals.deferred():
+            self._recorder.add(metrics, gif, boundary)
+            if save:
+                self._recorder.save(fmean(scores) if scores else None)
+            self.counters = self._recorder.boundary.counters
+
+    def _boundary(self, gather: bool) -> Checkpoint:
+        return restore.snapshot(self.loop, self.counters, self._description, gather)
+
+    def _finish(self) -> None:
+        if not self._closed:
+            with self._guard():
+                self.save()
+                self._hooks.call("on_end", self)
+                self.close()
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -243,83 +241,12 @@ class Trainer:
             try:
                 yield
             except BaseException:
-                if self._recorder and not self._closed:
-                    boundary = self._recorder.boundary
-                    restore.copy_into(self.loop.shared_state(), boundary.shared, "The last update")
-                    self.counters = boundary.counters
-                try:
-                    self.close()
-                except RunError as error:  # it must not hide what stopped the run
-                    warnings.warn(str(error), MappoWarning, stacklevel=2)
+                with signals.deferred():
+                    if self._recorder.path and not self._closed:
+                        restore.roll_back(self.loop, self._recorder.boundary)
+                        self.counters = self._recorder.boundary.counters
+                    try:
+                        self.close()
+                    except RunError as error:  # it must not hide what stopped the run
+                        warnings.warn(str(error), MappoWarning, stacklevel=2)
                 raise
-
-    def _start(self) -> None:
-        if self._started or self._closed:
-            return
-        with signals.deferred():
-            if not self._ranks.rank:
-                folder = self._folder or RunFolder.create(
-                    self.config.run_dir, str(self.config.name)
-                )
-                self._folder = folder
-                # Without its folder, training from the stored config starts a new run.
-                stored = self.config.replace({"run_dir": None})
-                self._recorder = Recorder(folder, stored, self._boundary(gather=False))
-            path = self._ranks.gather(self._folder and str(self._folder.path))[0]
-            self.config, self._started = self.config.replace({"run_dir": path}), True
-        self._hooks.call("on_start", self)
-
-    def _evaluate(self, metrics: dict[str, float], steps_before: int) -> bytes | None:
-        """If it is time, add the scores to `metrics`. Returns a video if one is wanted."""
-        keys, every = self.config.eval, self.config.eval.every_steps
-        due = every and (self.env_steps // every > steps_before // every or self.finished)
-        if not due or self._ranks.rank:
-            return None
-        began, policy = perf_counter(), self.policy
-        seed = stream_seed(self.parts.plan.seed, "evaluation")
-        for name, score in self._match.scores(policy, keys.episodes, keys.sample, seed).items():
-            metrics[f"eval/return/{name}"] = score.mean
-            metrics[f"eval/episode_length/{name}"] = score.length
-        gif = video.encode(self._match.frames(policy, keys.sample, seed)) if keys.video else None
-        metrics.update({"eval/episodes": keys.episodes, "time/eval": perf_counter() - began})
-        return gif
-
-    def _record(self, metrics: dict[str, float], gif: bytes | None) -> None:
-        recorder = self._recorder
-        save = bool(recorder and (recorder.due or "eval/episodes" in metrics))
-        if self._ranks.size > 1:  # all ranks save together, and stop together
-            votes = self._ranks.sum(
-                torch.tensor([save, self._stopping], device=self.parts.device).int()
-            )
-            save, self._stopping = map(bool, votes.tolist())
-        save |= self.finished
-        boundary = self._boundary(gather=save)
-        if recorder is None:
-            return
-        prefix = "eval/return/" if self.config.eval.every_steps else "return/"
-        scores = [metrics[prefix + name] for name in self._policies if prefix + name in metrics]
-        with signals.deferred():
-            recorder.add(metrics, gif, boundary)
-            if save:
-                recorder.save(fmean(scores) if scores else None)
-            self.counters = recorder.boundary.counters
-
-    def _boundary(self, gather: bool) -> Checkpoint:
-        shared, mine = tree_map(torch.clone, (self.loop.shared_state(), self.loop.episode_state()))
-        episodes = [mine] + [{}] * (self._ranks.size - 1)
-        if gather and self._ranks.size > 1:
-            episodes = self._ranks.gather(tree_map(torch.Tensor.cpu, mine))
-        return Checkpoint(
-            self.counters, self._description, shared, episodes, self.parts.device.type
-        )
-
-
-def _loggable(metrics: dict[str, Any]) -> dict[str, float]:
-    """Plain finite numbers, since JSON has no others."""
-    numbers = {}
-    for name, value in metrics.items():
-        try:
-            numbers[str(name)] = value if type(value) is int else float(value)
-        except (TypeError, ValueError, RuntimeError):
-            raise UsageError(f"The metric {name!r} is {value!r}. Log single numbers.") from None
-    return {name: value for name, value in numbers.items() if isfinite(value)}

@@ -15,6 +15,7 @@ from importlib import import_module
 from mappo import __version__
 from mappo.cli.terminal import complain, say, show_warning
 from mappo.errors import MappoError, UsageError
+from mappo.run.printing import ReaderGone
 
 COMMANDS = {
     "train": "Train a policy, or resume a run",
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stop.code, str):
             complain(stop.code)
         return 1 if isinstance(stop.code, str) else int(stop.code or 0)
-    except BrokenPipeError:  # the reader has gone, and Python would complain again at exit
+    except ReaderGone:  # Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception:

@@ -1,14 +1,14 @@
-"""Reading arguments and printing. Users' text stays text: it cannot steer the terminal."""
+"""Reading arguments and printing."""
 
 import argparse
-import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
 from mappo.errors import UsageError
+from mappo.run.printing import say
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+__all__ = ["Parser", "complain", "say", "show_warning", "table"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,13 +24,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
-
-
-def say(text: str = "", file: TextIO | None = None) -> None:
-    file = file or sys.stdout
-    text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-    encoding = getattr(file, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
 def complain(text: str) -> None:

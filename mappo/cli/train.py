@@ -2,16 +2,20 @@
 
 import os
 import random
+import secrets
 import shlex
 import shutil
 import signal
 import sys
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mappo.cli.terminal import Parser, say, table
+from mappo.cli.terminal import Parser, complain, say, table
 from mappo.config import Config, key_help, parse_overrides, presets
+from mappo.errors import RunError
+from mappo.run.signals import Terminated, sigterm_raises
 
 if TYPE_CHECKING:
     from mappo.trainer import Trainer
@@ -35,39 +39,60 @@ def run(words: list[str]) -> None:
     else:
         parse_overrides(words)
 
-    from mappo.cli.launch import process_group
-    from mappo.trainer import Trainer
-
     # A shell starts a background job with Ctrl-C ignored, and a scheduler may still send it.
     with suppress(ValueError):
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    with process_group(config.device if flags.resume is None else "auto") as ranks:
+    try:
         if flags.resume is None:
-            if config.seed == "auto":
-                config = config.replace({"seed": ranks.gather(random.randrange(1_000_000))[0]})
-            _seed_globals(int(config.seed) + ranks.rank)
-            trainer = Trainer(config)
+            _begin(config)
         else:
-            trainer = Trainer.resume(flags.resume, *words, trust=flags.trust)
-        _seed_globals(int(trainer.config.seed) + ranks.rank + trainer.env_steps)
-        _train(trainer, quiet=ranks.rank > 0)
+            _resume(flags.resume, words, flags.trust)
+    except Terminated:
+        raise
+    except SystemExit as stop:  # whatever its code, the run is not done
+        where = "".join(traceback.format_tb(stop.__traceback__)[-3:]).rstrip()
+        raise RunError(f"The run was ended by sys.exit({stop.code!r}) in:\n{where}") from stop
 
 
-def _train(trainer: "Trainer", quiet: bool) -> None:
-    from mappo.run.signals import sigterm_raises
+def _begin(config: Config) -> None:
+    from mappo.cli.launch import process_group
+    from mappo.trainer import Trainer
 
-    with trainer, sigterm_raises():
+    with process_group(config.device) as ranks:
+        if config.seed == "auto":
+            config = config.replace({"seed": ranks.gather(secrets.randbelow(1_000_000))[0]})
+        _seed_globals(int(config.seed) + ranks.rank)  # for constructors that draw
+        _train(Trainer(config), ranks.rank)
+
+
+def _resume(run: str, overrides: list[str], trust: bool) -> None:
+    from mappo.cli.launch import process_group
+    from mappo.run.folder import CONFIG, find_run
+    from mappo.trainer import Trainer
+
+    config = Config.load(find_run(run) / CONFIG).replace(*overrides)
+    with process_group(config.device) as ranks:
+        if config.seed != "auto":
+            _seed_globals(config.seed + ranks.rank)  # so that constructors draw what they drew
+        _train(Trainer.resume(run, *overrides, trust=trust), ranks.rank)
+
+
+def _train(trainer: "Trainer", rank: int) -> None:
+    from mappo.run import checkpoints
+
+    with sigterm_raises(), trainer:
+        _seed_globals(int(trainer.config.seed) + rank + trainer.env_steps)
         path, before = trainer.run_dir, trainer.env_steps
-        if not quiet:
+        if not rank:
             say(_opening(trainer))
         try:
             trainer.train()
         except BaseException:
-            if not quiet and any(path.glob("checkpoints/*.safetensors")):
+            if not rank and (saved := checkpoints.saved_steps(path)):
                 resume = f"{_program('mappo')} train --resume {shlex.quote(str(path))}"
-                say(f"Stopped after {trainer.env_steps:,} steps. To go on:\n  {resume}", sys.stderr)
+                complain(f"Stopped, with a checkpoint at {saved:,} steps. To go on:\n  {resume}")
             raise
-    if not quiet:
+    if not rank:
         say(_closing(trainer, before))
 
 

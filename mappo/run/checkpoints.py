@@ -1,6 +1,7 @@
 """Checkpoints: the state at an update's boundary, the newest few and the best."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ class Counters:
     seconds: float = 0.0
     best: float | None = None  # the score of the best checkpoint
     returns: dict[str, float] = field(default_factory=dict)  # the latest, until episodes end again
+
+    def after(self, metrics: Mapping[str, float], env_steps: int, seconds: float) -> "Counters":
+        """One update later."""
+        ended = {k: x for k, x in metrics.items() if k.startswith(("return/", "episode_length/"))}
+        returns = self.returns | ended
+        return Counters(self.updates + 1, env_steps, self.seconds + seconds, self.best, returns)
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ def save(run: Path, checkpoint: Checkpoint, keep: int, best: bool) -> None:
 def newest(run: Path) -> tuple[Checkpoint | None, list[Path]]:
     """The newest whole checkpoint, and the damaged ones after it. None if none was ever written."""
     damaged: list[Path] = []
-    for path in [*_by_age(run), *(run / FOLDER).glob(BEST)]:
+    for path in listed(run):
         try:
             return Checkpoint.read(path), damaged
         except DamagedFile as error:
@@ -89,5 +96,15 @@ def newest(run: Path) -> tuple[Checkpoint | None, list[Path]]:
     return None, []
 
 
+def listed(run: Path) -> list[Path]:
+    """The checkpoints, newest first, and then the best."""
+    return [*_by_age(run), *(run / FOLDER).glob(BEST)]
+
+
+def saved_steps(run: Path) -> int:
+    """The steps of the newest checkpoint, by its name."""
+    return next((int(path.stem.removeprefix("step-")) for path in _by_age(run)), 0)
+
+
 def _by_age(run: Path) -> list[Path]:
-    return sorted((run / FOLDER).glob("step-*.safetensors"), reverse=True)
+    return sorted((run / FOLDER).glob(f"step-{'[0-9]' * 12}.safetensors"), reverse=True)

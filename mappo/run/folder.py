@@ -1,6 +1,7 @@
 """A run's folder: claimed by one trainer at a time, and never overwritten."""
 
 import json
+import os
 import platform
 import re
 import subprocess
@@ -15,7 +16,7 @@ from mappo.errors import UsageError
 from mappo.run.files import FORMAT, PARTIAL, write_atomically
 from mappo.run.trust import signature
 
-CONFIG, RECORD = "config.yaml", "run.json"
+CONFIG, RECORD, LOCK = "config.yaml", "run.json", ".lock"
 _SIGNS_OF_A_RUN = (CONFIG, RECORD, "metrics.jsonl", "checkpoints", "policy.safetensors")
 _PACKAGES = ("mappo", "torch", "numpy", "gymnasium", "pettingzoo")
 
@@ -25,7 +26,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / ".lock", thread_local=False)
+        self._lock = FileLock(path / LOCK, thread_local=False)
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
@@ -34,13 +35,13 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise UsageError(f"Cannot write to {path}: {error.strerror}.") from None
-        for leftover in path.glob(f"**/*.safetensors{PARTIAL}"):
+        for leftover in path.glob(f"checkpoints/*.safetensors{PARTIAL}"):  # of a killed save
             leftover.unlink()
 
     @classmethod
     def create(cls, run_dir: str | None, name: str) -> "RunFolder":
         try:
-            path = Path(run_dir).expanduser() if run_dir else _next_free(name)
+            path = Path(os.path.expanduser(run_dir)) if run_dir else _next_free(name)
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(
@@ -60,15 +61,17 @@ class RunFolder:
         record = {"format": FORMAT, "python": platform.python_version(), "git": _git_commit()}
         record |= {name: _version(name) for name in _PACKAGES}
         record["signature"] = signature(config)
-        write_atomically(self.path / RECORD, json.dumps(record, indent=2).encode() + b"\n")
+        # The config comes first: from the moment that the folder holds a run, it can be resumed.
         write_atomically(self.path / CONFIG, config.to_yaml().encode())
+        write_atomically(self.path / RECORD, json.dumps(record, indent=2).encode() + b"\n")
 
     def close(self) -> None:
         self._lock.release()
 
 
 def refuse_existing(run_dir: str | None) -> None:
-    if run_dir and any((Path(run_dir).expanduser() / name).exists() for name in _SIGNS_OF_A_RUN):
+    path = Path(os.path.expanduser(run_dir or ""))
+    if run_dir and any(os.path.lexists(path / name) for name in _SIGNS_OF_A_RUN):
         raise UsageError(
             f"{run_dir} already holds a run. Continue it with --resume, or choose another run_dir."
         )
@@ -76,9 +79,9 @@ def refuse_existing(run_dir: str | None) -> None:
 
 def find_run(path: str | Path) -> Path:
     """The run folder that `path` is, or lies in."""
-    path = Path(path).expanduser()
-    for folder in (path, path.parent, path.parent.parent) if path.is_file() else (path,):
-        if (folder / CONFIG).is_file():
+    path = Path(os.path.expanduser(path))
+    for folder in (path, path.parent, path.parent.parent) if os.path.isfile(path) else (path,):
+        if os.path.isfile(folder / CONFIG):
             return folder
     runs = sorted(found.parent.as_posix() for found in path.parent.glob(f"*/{CONFIG}"))
     nearby = f" Runs beside it: {', '.join(runs[-5:])}." if runs else ""

@@ -3,10 +3,10 @@
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from io import BytesIO
-from itertools import islice
+from math import isfinite
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -15,6 +15,7 @@ from PIL import Image
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from mappo.errors import UsageError
 from mappo.run.files import write_atomically, writing
 
 METRICS = "metrics.jsonl"
@@ -22,15 +23,16 @@ _Summary: Any = summary_pb2.Summary
 
 
 class MetricsLog:
-    """Opens after `updates` updates. Anything later came from work that no checkpoint holds."""
+    """Opens at `env_steps`. Anything later came from work that no checkpoint holds."""
 
-    def __init__(self, run: Path, updates: int, config_text: str) -> None:
+    def __init__(self, run: Path, env_steps: int, config_text: str) -> None:
         self._run, path = run, run / METRICS
         with writing(path):
             path.touch()
-            with path.open("rb") as file:
-                kept = [line for line in islice(file, updates) if line.endswith(b"\n")]
-            os.truncate(path, sum(map(len, kept)))
+            end, seconds = 0, 0.0
+            for end, row in _rows(path, env_steps):  # noqa: B007
+                seconds = row["seconds"]
+            os.truncate(path, end)
             # Events are rebuilt from the lines, which leaves them no gap and no repeated step.
             stale = list(run.glob("events.out.tfevents.*.mappo"))
             self._lines = path.open("ab", buffering=0)
@@ -39,9 +41,8 @@ class MetricsLog:
             self._event(0, file_version="brain.Event:2")
             self._event(0, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
             self._event(0, summary=_text("config", indent(config_text, "    ")))
-            rows = [json.loads(line) for line in kept]
-            for row in rows:
-                self._mirror(row, age=rows[-1]["seconds"] - row["seconds"])
+            for _, row in _rows(path, env_steps):
+                self._mirror(row, age=seconds - row["seconds"])
             self._file.flush()
             for old in stale:
                 old.unlink()
@@ -87,6 +88,30 @@ class MetricsLog:
     def _event(self, step: int, age: float = 0.0, **content: Any) -> None:
         event = event_pb2.Event(wall_time=time.time() - age, step=step, **content)
         self._records.write(event.SerializeToString())
+
+
+def loggable(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Plain finite numbers, since JSON has no others."""
+    numbers = {}
+    for name, value in metrics.items():
+        try:
+            numbers[str(name)] = value if type(value) is int else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(f"The metric {name!r} is {value!r}. Log single numbers.") from None
+    return {name: value for name, value in numbers.items() if isfinite(value)}
+
+
+def _rows(path: Path, env_steps: int) -> Iterator[tuple[int, dict[str, float]]]:
+    """Each readable row up to `env_steps`, with the offset at which its line ends."""
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = loggable(json.loads(line))
+                kept = row["env_steps"] <= env_steps and "seconds" in row
+            except (ValueError, KeyError, AttributeError):  # torn by a crash, or edited
+                continue
+            if kept and line.endswith(b"\n"):
+                yield file.tell(), row
 
 
 def _text(tag: str, markdown: str) -> Any:

@@ -8,16 +8,18 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from mappo.run.printing import printable, say
+
 LINE_SECONDS = 5.0
 
 
 class ProgressView:
-    def __init__(self, done: int, total: int) -> None:
-        self._total = total
+    def __init__(self, done: int, total: int, shown: bool = True) -> None:
+        self._total, self._shown = total, shown
         self._since: tuple[float, int] = (monotonic(), done)
-        self._printed = -LINE_SECONDS
+        self._printed = float("-inf")
         self._bar = None
-        if sys.stdout.isatty():
+        if shown and sys.stdout.isatty() and not Console().is_dumb_terminal:
             text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
             self._bar = Progress(
                 BarColumn(bar_width=None), text, console=Console(), auto_refresh=False, expand=True
@@ -27,7 +29,8 @@ class ProgressView:
 
     def show(self, metrics: Mapping[str, float]) -> None:
         now, steps = monotonic(), int(metrics["env_steps"])
-        if now - self._printed < (0.2 if self._bar else LINE_SECONDS) and steps < self._total:
+        too_soon = now - self._printed < (0.2 if self._bar else LINE_SECONDS)
+        if not self._shown or (too_soon and steps < self._total):
             return
         self._printed = now
         rate = (steps - self._since[1]) / max(now - self._since[0], 1e-9)
@@ -35,11 +38,15 @@ class ProgressView:
         line = f"{_short(steps)}/{_short(self._total)} steps  {rate:,.0f}/s  {left} left"
         line += f"  return {returns_text(metrics)}"
         if self._bar:
+            line = printable(line, sys.stdout)
             self._bar.update(self._task, completed=steps, description=line, refresh=True)
         else:
-            print(line, flush=True)
+            say(line)
 
-    def close(self) -> None:
+    def __enter__(self) -> "ProgressView":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
 

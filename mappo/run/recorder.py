@@ -1,51 +1,70 @@
 """Keeps a run safe: logs each update, holds its last boundary, and writes that to disk."""
 
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from mappo.config import Config
-from mappo.run import checkpoints
+from mappo.ranks import Ranks
+from mappo.run import checkpoints, signals
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.folder import RunFolder
-from mappo.run.metrics import MetricsLog
+from mappo.run.metrics import MetricsLog, loggable
 
 
 class Recorder:
-    """Only rank 0 has one."""
+    """Every rank has one, and only that of rank 0 writes. A resumed run brings its `folder`."""
 
-    def __init__(self, folder: RunFolder, config: Config, boundary: Checkpoint) -> None:
-        self.folder, self.keys = folder, config.checkpoint
-        self.boundary = boundary  # a copy, so a failure mid-update still has a whole state to save
+    boundary: Checkpoint  # a copy, so a failure mid-update still has a whole state to save
+
+    def __init__(self, ranks: Ranks, folder: RunFolder | None = None) -> None:
+        self.path: Path | None = None  # once it is open
+        self._ranks, self._folder = ranks, folder
+        self._log: MetricsLog | None = None
         self._saved: Checkpoint | None = None
-        self._saved_at = monotonic()
-        folder.record(config)
-        self._log = MetricsLog(folder.path, boundary.counters.updates, config.to_yaml())
 
-    @property
-    def path(self) -> Path:
-        return self.folder.path
+    def open(self, config: Config, boundary: Checkpoint) -> Path:
+        self.boundary, self._keys, self._saved_at = boundary, config.checkpoint, monotonic()
+        if not self._ranks.rank:
+            with signals.deferred():
+                self._folder = self._folder or RunFolder.create(config.run_dir, str(config.name))
+                stored = config.replace({"run_dir": None})  # so training from it starts a new run
+                self._folder.record(stored)
+                steps = boundary.counters.env_steps
+                self._log = MetricsLog(self._folder.path, steps, stored.to_yaml())
+        self.path = Path(self._ranks.gather(str(self._folder.path) if self._folder else "")[0])
+        return self.path
 
     @property
     def due(self) -> bool:
-        return monotonic() - self._saved_at >= self.keys.every_seconds
+        return self._log is not None and monotonic() - self._saved_at >= self._keys.every_seconds
 
-    def add(self, metrics: dict[str, float], video: bytes | None, boundary: Checkpoint) -> None:
-        self._log.write(metrics, video)
+    def add(self, metrics: Mapping[str, Any], video: bytes | None, boundary: Checkpoint) -> None:
+        if self._log:
+            self._log.write(loggable(metrics), video)
         self.boundary = boundary
 
     def save(self, score: float | None = None) -> None:
         """Write the boundary, also as the best checkpoint if `score` beats the best so far."""
-        if self.boundary is self._saved:
+        if not self._folder or not self._log or self.boundary is self._saved:
             return
-        counters = self.boundary.counters
+        boundary, counters = self.boundary, self.boundary.counters
         best = score is not None and (counters.best is None or score > counters.best)
         if best:
-            self.boundary = replace(self.boundary, counters=replace(counters, best=score))
-        self._log.sync()
-        checkpoints.save(self.path, self.boundary, self.keys.keep, best)
-        self._saved, self._saved_at = self.boundary, monotonic()
+            boundary = replace(boundary, counters=replace(counters, best=score))
+        with signals.deferred():
+            self._log.sync()
+            checkpoints.save(self._folder.path, boundary, self._keys.keep, best)
+            self.boundary = self._saved = boundary
+            self._saved_at = monotonic()
 
     def close(self) -> None:
-        self._log.close()
-        self.folder.close()
+        """Save, and let go of the folder even if that fails."""
+        with ExitStack() as stack:
+            for owned in (self._folder, self._log):
+                if owned:
+                    stack.callback(owned.close)
+            self.save()

@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from mappo.adapters import names_code
 from mappo.config import Config
 from mappo.errors import UsageError
@@ -56,10 +58,10 @@ def _key() -> bytes | None:
         home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
         path = Path(home) / "mappo" / "key"
         path.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            with open(descriptor, "w") as file:
-                file.write(secrets.token_hex(32))
-        return path.read_bytes()
+        with FileLock(path.with_suffix(".lock")):  # runs that start together must get one key
+            if not path.exists() or not path.stat().st_size:
+                path.touch(0o600)
+                path.write_text(secrets.token_hex(32))
+            return path.read_bytes()
     except (OSError, RuntimeError):
         return None
