@@ -1,5 +1,6 @@
 """Collection: one actor call per group and step, and the critic over many steps at once."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from math import ceil, nan
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mappo.algorithm.rollout import Rollout, StepWriter, allocate
-from mappo.models.inputs import CriticInputs
+from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks
 from mappo.models.players import Move, initial_memory
 from mappo.spec import BatchedEnv, Outcome, TimeStep, View
@@ -39,7 +40,11 @@ class Collector:
         self._block = max(1, block_steps // env.num_envs)
         self._valued = 0  # steps of this rollout that the critic has seen
         self.rollout = rollout = self._allocate(chunk, keep_outputs)
-        self._write_before = StepWriter((rollout.inputs, rollout.decisions), keep_time_axis=True)
+        # Inference mode is quicker, but a model of the user's might keep a tensor made in it.
+        own_models = any(player.reads_tree for player in self.players.values())
+        self._quickly: Any = nullcontext if own_models else torch.inference_mode
+        seen = replace(rollout.inputs, state_features=None)  # made when the critic's turn comes
+        self._write_before = StepWriter((seen, rollout.decisions), keep_time_axis=True)
         self._write_after = StepWriter((rollout.outcomes, rollout.done), keep_time_axis=False)
 
     @torch.no_grad()
@@ -61,10 +66,12 @@ class Collector:
             if t % rollout.chunk == 0:
                 for name, stored in rollout.actor_memory.items():
                     _store(stored, t // rollout.chunk, self.recalls[name].memory)
-            moves = self._moves(self.view)
-            decisions = {name: move.decisions for name, move in moves.items()}
-            self._write_before(t, (self._critic_inputs(self.view, moves), decisions))
-            step = self.env.step({name: move.action for name, move in moves.items()})
+            with self._quickly():
+                moves = self._moves(self.view)
+                state = tree_map(lambda x: x[None], self.view.state)
+                seen = CriticInputs(self._inputs(self.view, moves), self.view.first[None], state)
+                self._write_before(t, (seen, {k: move.decisions for k, move in moves.items()}))
+            step = self.env.step({k: tree_map(torch.clone, m.action) for k, m in moves.items()})
             self._write_after(t, (step.outcomes, step.view.first))
             self.recalls = {k: m.recall.paid(step.outcomes[k].reward) for k, m in moves.items()}
             if step.final is not None:
@@ -83,13 +90,13 @@ class Collector:
             for name, player in self.players.items()
         }
 
-    def _critic_inputs(self, view: View, moves: dict[str, Move]) -> CriticInputs:
+    def _inputs(self, view: View, moves: dict[str, Move]) -> dict[str, Inputs]:
         groups = {name: move.inputs for name, move in moves.items()}
         if self.networks.sees_actions:
             for name, move in moves.items():
                 action = self.players[name].codec.encode(move.action, view.groups[name].acting)
                 groups[name] = replace(move.inputs, action=action[None])
-        return self.networks.critic_inputs(view, groups)
+        return groups
 
     def _values(self, inputs: CriticInputs) -> tuple[dict[str, Tensor], Tree]:
         values, memory = self.networks.values(inputs, self.critic_memory)
@@ -107,6 +114,9 @@ class Collector:
                     _store(rollout.critic_memory, start // chunk, self.critic_memory)
             steps = slice(start, stop)
             inputs = tree_map(lambda x, steps=steps: x[steps], rollout.inputs)
+            if self.networks.state is not None:
+                features = self.networks.state(inputs.state, torch.ones_like(inputs.first))
+                _store(rollout.inputs.state_features, steps, features)
             values, self.critic_memory = self._values(inputs)
             _store(rollout.values, steps, values)
             self._valued = stop
@@ -125,10 +135,10 @@ class Collector:
     def _bootstrap(self, view: View) -> dict[str, Tensor]:
         """Value a view that is not part of the rollout. No memory moves on."""
         if self.networks.sees_actions or self._needs_recall:
-            inputs = self._critic_inputs(view, self._moves(view))
+            groups = self._inputs(view, self._moves(view))
         else:
             groups = {name: p.perceive(view.groups[name]) for name, p in self.players.items()}
-            inputs = self.networks.critic_inputs(view, groups)
+        inputs = self.networks.critic_inputs(view, groups)
         return {name: values[0] for name, values in self._values(inputs)[0].items()}
 
     @property
@@ -149,7 +159,8 @@ class Collector:
         decisions: dict[str, Any] = {name: moves[name].decisions for name in trained}
         if not keep_outputs:
             decisions = {name: replace(d, outputs=None) for name, d in decisions.items()}
-        example = tree_map(lambda x: x[0], (self._critic_inputs(self.view, moves), decisions))
+        inputs = self.networks.critic_inputs(self.view, self._inputs(self.view, moves))
+        example = tree_map(lambda x: x[0], (inputs, decisions))
         masks = {name: self.view.groups[name].live for name in self.players}
         values = {name: masks[name].float() for name in trained}
         memory = {name: self.recalls[name].memory for name in trained}

@@ -61,10 +61,11 @@ class Distribution:
         terms = []
         if action.discrete is not None:
             chosen = action.discrete.movedim(-1, 0).unsqueeze(1)
-            for log_probs, index in zip(
-                self.log_probs, chosen.split([len(p) for p in self.log_probs]), strict=True
-            ):
-                terms.append(log_probs.gather(1, index).sum((0, 1)))
+            counts = [len(log_probs) for log_probs in self.log_probs]
+            parts = chosen.split(counts) if len(counts) > 1 else [chosen]
+            for log_probs, index in zip(self.log_probs, parts, strict=True):
+                each = log_probs.gather(1, index)
+                terms.append(each.sum((0, 1)) if len(each) > 1 else each.squeeze((0, 1)))
         if self.mean is not None and self.log_std is not None and action.continuous is not None:
             z = (action.continuous - self.mean) * (-self.log_std).exp()
             terms.append(-0.5 * z.square().sum(-1) - (self.log_std + _LOG_SQRT_2PI).sum())

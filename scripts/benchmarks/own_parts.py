@@ -1,0 +1,38 @@
+"""What a user might bring: a plain encoder, and a task with a deeply nested observation."""
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from torch import nn
+
+import mappo
+from mappo.models.probe import random_tree
+from mappo.trees import Tree, tree_map
+
+INNER = Dict(b1=Discrete(3), b2=Box(-10, 10, (1,), np.float64), b3=Discrete(7))
+NESTED = Tuple([Dict(a=Discrete(13), b=Tuple([INNER, INNER]), c=Discrete(7))] * 10)
+
+
+def plain_encoder(space: Box) -> nn.Module:
+    return nn.Sequential(nn.Linear(space.shape[0], 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU())
+
+
+class Still:
+    """Two agents whose world never changes, so that a step costs no time."""
+
+    def __init__(self, num_envs: int, device: torch.device, nested: bool) -> None:
+        tree = random_tree(NESTED, (num_envs, 2), np.random.default_rng(0))
+        observation = tree if nested else mappo.flatten(NESTED, tree)
+        space = NESTED if nested else Box(-10, 10, (420,))
+        self.spec = mappo.EnvSpec({"agent": mappo.GroupSpec((0, 1), space, Discrete(5))})
+        self.num_envs = num_envs
+        no = torch.zeros(num_envs, 2, dtype=torch.bool, device=device)
+        observation = tree_map(lambda x: x.to(device), observation)
+        view = mappo.View({"agent": mappo.Slots.everyone(observation, no)}, no[:, 0])
+        self._step = mappo.TimeStep(view, {"agent": mappo.Outcome(no.float(), no, no, no)})
+
+    def reset(self, seed: int) -> mappo.View:
+        return self._step.view
+
+    def step(self, actions: dict[str, Tree]) -> mappo.TimeStep:
+        return self._step
