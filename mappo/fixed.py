@@ -27,7 +27,7 @@ def fixed_players(
         group, normalize = spec.groups[name], keys.normalize_observations
         if how.lower() == "random":
             players[name] = RandomPlayer(group, normalize)
-        elif is_script(how):
+        elif ":" in how and not os.path.exists(os.path.expanduser(how)):
             players[name] = ScriptedPlayer(group, normalize, load_object(how))
         elif os.path.exists(os.path.expanduser(how)):
             policy = Policy.load(how, device=device, trust=trust)
@@ -38,10 +38,6 @@ def fixed_players(
                 "module:callable."
             )
     return players
-
-
-def is_script(how: str) -> bool:
-    return ":" in how and not os.path.exists(how)
 
 
 class RandomPlayer(Player):
@@ -63,7 +59,7 @@ class ScriptedPlayer(Player):
 
     def __init__(self, group: GroupSpec, normalize: bool, script: Callable[..., Any]) -> None:
         super().__init__(group, normalize)
-        if not callable(script):
+        if not callable(script) or isinstance(script, type):
             raise UsageError(f"A fixed group needs a function of the observation, not {script!r}.")
         self._script = script
         self._extras = {"agent", "action_mask"} & set(inspect.signature(script).parameters)
@@ -84,16 +80,11 @@ class ScriptedPlayer(Player):
     def _choose(self, slots: Slots) -> Tree:
         space, acting = self.group.action_space, slots.acting
         seen = tree_map(lambda x: x[acting], slots.observation)
+        observations = native_values(self.group.observation_space, seen)
+        agents = [self.group.agents[slot] for slot in acting.nonzero()[:, 1].tolist()]
         masks = None if slots.action_mask is None else slots.action_mask[acting].cpu().numpy()
         chosen = []
-        for row, (observation, slot) in enumerate(
-            zip(
-                native_values(self.group.observation_space, seen),
-                acting.nonzero()[:, 1].tolist(),
-                strict=True,
-            )
-        ):
-            agent = self.group.agents[slot]
+        for row, (observation, agent) in enumerate(zip(observations, agents, strict=True)):
             extras = {"agent": agent, "action_mask": None if masks is None else masks[row]}
             chosen.append(self._script(observation, **{k: extras[k] for k in self._extras}))
         try:
@@ -102,10 +93,11 @@ class ScriptedPlayer(Player):
             raise UsageError(
                 f"The script of a fixed group must return one {space}. {error}"
             ) from None
-        for action, checked in zip(chosen, native_values(space, tree), strict=True):
+        for agent, action, checked in zip(agents, chosen, native_values(space, tree), strict=True):
             if not space.contains(checked):
                 raise UsageError(
-                    f"The script of a fixed group returned {action!r}. Return an action in {space}."
+                    f"The script for agent {agent!r} returned {action!r}. Return an action in "
+                    f"{space}."
                 )
         return tree
 

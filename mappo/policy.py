@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,10 @@ from mappo.models.players import GroupPolicy, Recall
 from mappo.models.seating import Seating
 from mappo.native import native_values, stack_observations
 from mappo.run import policy_file
-from mappo.run.files import pack, unpack, write_atomically
-from mappo.spaces import leaves, nest
+from mappo.run.files import pack, write_atomically, writing
+from mappo.spaces import choices, leaves, nest
 from mappo.spec import AgentID, GroupSpec, Slots
-from mappo.trees import Tree, path_name, tree_get, tree_map
+from mappo.trees import Tree, path_name, tree_get, tree_items, tree_map
 
 
 class Policy:
@@ -51,16 +53,19 @@ class Policy:
         If the policy has an encoder or actor of your own, pass it. With `trust=True` the file may
         import the one that it names instead.
         """
-        document, tensors = unpack(policy_file.locate(path))
-        description = document["policy"]
-        policies = policy_file.rebuild(description, tensors, OwnModels(encoder, actor), trust)
-        return cls({k: policy.to(device) for k, policy in policies.items()}, description["code"])
+        policies, code = policy_file.read(path, OwnModels(encoder, actor), trust)
+        return cls({name: policy.to(device) for name, policy in policies.items()}, code)
+
+    def to(self, device: str | torch.device) -> "Policy":
+        """A copy on that device, with no memory yet."""
+        return Policy({k: deepcopy(x).to(device) for k, x in self.modules.items()}, self._code)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one file: at `path` if that ends in `.safetensors`, or else in that folder."""
         file = Path(path).expanduser()
         file = file if file.suffix == ".safetensors" else file / policy_file.POLICY
-        file.parent.mkdir(parents=True, exist_ok=True)
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
         document = {"policy": policy_file.describe(self.modules, self._code)}
         write_atomically(file, pack(document, policy_file.weights(self.modules)))
         return file
@@ -73,7 +78,8 @@ class Policy:
         """Clear the memory of these agents, or all memory. Call it when an episode starts."""
         if agents is None:
             self._recalls, self._batch_recalls = {}, {}
-        for agent in [agents] if isinstance(agents, str) else agents or ():
+            return
+        for agent in [agents] if isinstance(agents, str | int) else agents:
             self._recalls.pop(agent, None)
 
     @torch.no_grad()
@@ -99,6 +105,7 @@ class Policy:
         for agent in observations:
             members.setdefault(self._home(agent), []).append(agent)
         actions: dict[Any, Any] = {}
+        recalls: dict[AgentID, Recall] = {}
         for name, agents in members.items():
             seating, group = Seating(self.modules[name], agents), self.groups[name]
             tree, mask = tree_map(
@@ -113,10 +120,10 @@ class Policy:
                 self._recall(seating, agents, rewards),
                 None if deterministic else self._generator,
             )
-            for index, agent in enumerate(agents):
-                self._recalls[agent] = _of_agent(move.recall, index)
+            recalls |= {agent: _of_agent(move.recall, i) for i, agent in enumerate(agents)}
             chosen = native_values(group.action_space, tree_map(lambda x: x[0], move.action))
             actions.update(zip(agents, chosen, strict=True))
+        self._recalls |= recalls  # only now, so that a refused call moves nobody's memory
         return {agent: actions[agent] for agent in observations}
 
     @torch.no_grad()
@@ -136,14 +143,15 @@ class Policy:
         for name, given in observations.items():
             if name not in self.groups:
                 raise UsageError(f"The policy has no group {name!r}, only {listing(self.groups)}.")
-            slots = given if isinstance(given, Slots) else _as_slots(self.groups[name], given)
-            slots = tree_map(lambda x: x.to(self.device), slots)
             recall = self._batch_recalls.get(name)
+            slots = _as_slots(name, self.groups[name], given, first=recall is None)
+            slots = tree_map(lambda x: x.to(self.device), slots)
             if recall is None:
                 recall = self.modules[name].initial_recall(len(slots.first))
-            elif recall.previous_reward is not None:
-                recall = recall.paid(_required(rewards)[name].to(self.device))
-            tree_map(lambda x, slots=slots: _check_batch(x, slots), recall)
+            else:
+                _check_batch(recall, slots)
+                if recall.previous_reward is not None:
+                    recall = recall.paid(_required(rewards)[name].to(self.device))
             move = self.modules[name].step(
                 slots, recall, None if deterministic else self._generator
             )
@@ -163,10 +171,11 @@ class Policy:
                 f"The policy's groups {listing(sorted(names))} could all play for "
                 f"{listing(group.agents)}. Set `groups` as in the run that trained it."
             )
-        nearest = self.groups[self._homes.get(str(group.agents[0]), next(iter(self.groups)))]
+        home = self._homes.get(str(group.agents[0]), next(iter(self.groups)))
         raise UsageError(
             f"The policy cannot play for {listing(group.agents)}: from training to here, "
-            f"{difference(nearest, group)}. Use an environment with the same spaces."
+            f"{difference(self.groups[home], group)}. Use an environment with the same spaces, "
+            f"or name another player, as in fixed.{group.agents[0]}=random."
         )
 
     def _home(self, agent: AgentID) -> str:
@@ -203,27 +212,37 @@ def _required(rewards: Any) -> Any:
     return rewards
 
 
-def _check_batch(memory: Tensor, slots: Slots) -> None:
-    if len(memory) != len(slots.first):
-        raise UsageError(
-            f"The policy remembers {len(memory)} environments and was given {len(slots.first)}. "
-            "Call reset() before changing the batch size."
-        )
+def _check_batch(recall: Recall, slots: Slots) -> None:
+    for _, memory in tree_items(recall):
+        if len(memory) != len(slots.first):
+            raise UsageError(
+                f"The policy remembers {len(memory)} environments and was given "
+                f"{len(slots.first)}. Call reset() before changing the batch size."
+            )
 
 
-def _as_slots(group: GroupSpec, tree: Tree) -> Slots:
+def _as_slots(name: str, group: GroupSpec, given: Tree | Slots, first: bool) -> Slots:
+    tree = given.observation if isinstance(given, Slots) else given
     parts, agents = [], len(group.agents)
     for leaf in leaves(group.observation_space):
-        parts.append(torch.as_tensor(tree_get(tree, leaf.path)).to(leaf.dtype))
-        if parts[-1].shape[1:] != (agents, *leaf.shape):
+        try:
+            parts.append(torch.as_tensor(tree_get(tree, leaf.path)).to(leaf.dtype))
+            shape = list(parts[-1].shape)
+        except (LookupError, TypeError, RuntimeError):
+            shape = []
+        if shape[1:] != [agents, *leaf.shape]:
             raise UsageError(
-                f"{path_name('observation', leaf.path)} is {list(parts[-1].shape)}. Give "
-                f"[B, A, ...], which for this group is {['B', agents, *leaf.shape]}."
+                f"group {name!r}, {path_name('observation', leaf.path)} is {shape or 'missing'}. "
+                f"Give [B, A, ...], here [B, {', '.join(map(str, (agents, *leaf.shape)))}]."
             )
     tree, mask = nest(group.observation_space, parts), None
+    if isinstance(given, Slots):
+        return replace(given, observation=tree)
     if group.masked:
-        given = tree.get("action_mask") if isinstance(tree, dict) else None
-        if not isinstance(given, Tensor):
-            raise UsageError("This group has action masks. Give Slots.everyone(tree, first, mask).")
-        mask = given.flatten(2) != 0
-    return Slots.everyone(tree, torch.zeros(len(parts[0]), agents, dtype=torch.bool), mask)
+        mask = tree.get("action_mask") if isinstance(tree, dict) else None
+        if not isinstance(mask, Tensor) or mask[0, 0].numel() != sum(choices(group.action_space)):
+            raise UsageError(
+                f"Group {name!r} has action masks. Give Slots.everyone(tree, first, mask)."
+            )
+        mask = mask.flatten(2) != 0
+    return Slots.everyone(tree, torch.full((len(parts[0]), agents), first), mask)

@@ -62,10 +62,10 @@ def space_from_json(data: dict[str, Any]) -> Space:
     if kind == "MultiDiscrete":
         return MultiDiscrete(data["nvec"], dtype, start=data["start"])
     if kind == "Discrete":
-        other = (
-            {} if dtype == np.int64 else {"dtype": dtype}
-        )  # older Gymnasium has no such argument
+        other = {} if dtype == np.int64 else {"dtype": dtype}  # older Gymnasium takes none
         return Discrete(data["n"], start=data["start"], **other)
+    if kind != "Box":
+        raise ValueError(f"there is no space {kind!r}")
     shape = tuple(data["shape"])
     (low, below), (high, above) = (_bounds(data[end], shape, dtype) for end in ("low", "high"))
     box = Box(low, high, shape, dtype)

@@ -1,6 +1,7 @@
 """What a file holds of a policy. A checkpoint holds the same, so it opens as a policy too."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,14 @@ from torch import Tensor
 from mappo.config.keys import ModelKeys
 from mappo.errors import UsageError
 from mappo.imports import load_object
-from mappo.models.networks import OwnModels, build_policy
+from mappo.models.networks import Maker, OwnModels, build_policy
 from mappo.models.players import GroupPolicy
 from mappo.run.description import group_from_json, group_to_json
+from mappo.run.files import DamagedFile, unpack
+from mappo.spec import GroupSpec
 
 POLICY = "policy.safetensors"
+ROLES = ("encoder", "actor")  # what a policy may have of the user's own
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -46,37 +50,64 @@ def weights(policies: Mapping[str, GroupPolicy]) -> dict[str, Tensor]:
     }
 
 
-def rebuild(
-    description: Mapping[str, Any], tensors: Mapping[str, Tensor], own: OwnModels, trust: bool
-) -> dict[str, GroupPolicy]:
-    makers = {}
-    for role, name in description["code"].items():
-        makers[role] = getattr(own, role)
-        if makers[role] is None and not trust:
-            raise UsageError(
-                f"This policy has its own {role}, {name!r}, and loading that would run its code. "
-                f"Pass the class as {role}=, or, if you trust the file, trust=True (on the command "
-                "line --trust, or the key trust=true for a fixed group)."
-            )
-        if makers[role] is None:
-            try:
-                makers[role] = load_object(name)
-            except UsageError as error:
-                raise UsageError(f"{error} Or pass the policy's {role} as {role}=.") from None
-    keys, policies = ModelKeys(**description["model"]), {}
-    for name, group in description["groups"].items():
+def read(
+    path: str | os.PathLike[str], own: OwnModels, trust: bool
+) -> tuple[dict[str, GroupPolicy], dict[str, str]]:
+    """Each group's policy, and the names of the user's own models among them."""
+    file = locate(path)
+    document, tensors = unpack(file)
+    groups, keys, code = _parsed(document, file)
+    own = OwnModels(**{role: _maker(role, name, own, trust) for role, name in code.items()})
+    policies = {}
+    for name, group in groups.items():
         with torch.random.fork_rng(devices=[]):  # first weights, drawn only to be overwritten
-            policies[name] = build_policy(group_from_json(group), keys, OwnModels(**makers))
+            policies[name] = build_policy(group, keys, own)
         prefix = _prefix(name)
         mine = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
         try:
             policies[name].load_state_dict(mine)
         except RuntimeError as error:
             raise UsageError(
-                f"The saved weights of group {name!r} do not fit the model. Load it with the model "
-                f"that it was trained with. {error}"
+                f"{file}: the weights of group {name!r} do not fit the model. Load it with the "
+                f"model that it was trained with. {str(error).splitlines()[1].strip():.160}"
             ) from None
-    return policies
+    return policies, code
+
+
+def _parsed(
+    document: Mapping[str, Any], file: Path
+) -> tuple[dict[str, GroupSpec], ModelKeys, dict[str, str]]:
+    """The inverse of `describe`. Anyone can write a checksum, so the contents may be anything."""
+    try:
+        description = document["policy"]
+        groups = {name: group_from_json(group) for name, group in description["groups"].items()}
+        keys, code = ModelKeys(**description["model"]), dict(description["code"])
+        # Group names become file names.
+        if not groups or not all(
+            re.fullmatch(r"[\w-]+", k) and g.agents for k, g in groups.items()
+        ):
+            raise ValueError("each group needs a plain name and some agents")
+        if not all(role in ROLES and isinstance(name, str) for role, name in code.items()):
+            raise ValueError("code can name an encoder and an actor")
+    except Exception as error:  # Gymnasium and pydantic refuse bad values in many ways
+        problem = f"{type(error).__name__}: {' '.join(str(error).split()):.120}"
+        raise DamagedFile(f"{file} does not describe a policy ({problem}).") from None
+    return groups, keys, code
+
+
+def _maker(role: str, name: str, own: OwnModels, trust: bool) -> Maker:
+    if (given := getattr(own, role)) is not None:
+        return given
+    if not trust:
+        raise UsageError(
+            f"This policy has its own {role}, {name!r}, and loading that would run its code. "
+            f"Pass the class as {role}=, or, if you trust the file, trust=True (on the command "
+            "line --trust, or the key trust=true for a fixed group)."
+        )
+    try:
+        return load_object(name)
+    except UsageError as error:
+        raise UsageError(f"{error} Or pass the policy's {role} as {role}=.") from None
 
 
 def _prefix(group: str) -> str:
