@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from mappo.errors import UsageError
+from mappo.run.files import write_atomically
 
 FRAMES_PER_SECOND = 10
 LARGEST_SIDE = 512
@@ -21,13 +22,16 @@ def check_target(path: Path) -> None:
         raise UsageError(
             'An MP4 needs imageio: pip install "imageio[ffmpeg]". A GIF needs nothing.'
         )
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"Cannot write a video to {path}. Name a file in a folder that exists.")
+
+
+def write(path: Path, frames: Iterable[np.ndarray]) -> None:
+    write_atomically(path, encode(frames, path.suffix))
 
 
 def encode(frames: Iterable[np.ndarray], suffix: str = ".gif") -> bytes:
-    pictures = []
-    for frame in frames:
-        pictures.append(Image.fromarray(np.ascontiguousarray(frame)).convert("RGB"))
-        pictures[-1].thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+    pictures = [_picture(frame) for frame in frames]
     if suffix.lower() == ".mp4":
         import imageio.v3
 
@@ -39,3 +43,15 @@ def encode(frames: Iterable[np.ndarray], suffix: str = ".gif") -> bytes:
         buffer, "GIF", save_all=True, append_images=pictures[1:], duration=milliseconds, loop=0
     )
     return buffer.getvalue()
+
+
+def _picture(frame: np.ndarray) -> Image.Image:
+    pixels = np.ascontiguousarray(frame.cpu() if hasattr(frame, "cpu") else frame)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4):
+        raise UsageError(
+            f"render() returned {pixels.dtype} of shape {pixels.shape}. Return uint8 of shape "
+            "(height, width, 3)."
+        )
+    picture = Image.fromarray(pixels).convert("RGB")
+    picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+    return picture

@@ -1,0 +1,93 @@
+"""`mappo eval`."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from mappo.cli.terminal import Parser, say, table
+from mappo.config import parse_overrides
+
+if TYPE_CHECKING:
+    from mappo.evaluation import Evaluation
+
+KEYS = (
+    ("env.id=ID env.kwargs.NAME=VALUE", "another environment with the same spaces"),
+    ("fixed.NAME=PLAYER", "a group or agent plays as: random, a run, module:callable"),
+    ("fixed.NAME=null", "the policy plays for one that the run had fixed"),
+    ("groups=...", "the run's by default, or auto where those do not fit"),
+    ("device=cuda", "cpu by default, whatever the run used"),
+)
+
+
+def run(words: list[str]) -> None:
+    parser = Parser(
+        "eval",
+        "RUN [options] [key=value ...]",
+        "Play whole episodes, and show each group's return per agent with its 95% interval.",
+        f"keys:\n{table(KEYS)}",
+    )
+    parser.add_argument("run", metavar="RUN", help="a run folder, a policy file or a checkpoint")
+    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="100 by default")
+    parser.add_argument("--sample", action="store_true", help="sample actions; greedy by default")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="0 by default")
+    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    parser.add_argument("--video", metavar="OUT", help="write one episode as a .gif or an .mp4")
+    parser.add_argument("--trust", action="store_true", help="let the run import the code it names")
+    flags, words = parser.parse_known_args(words)
+    parse_overrides(words)
+
+    with _printing_to_stderr():
+        from mappo.evaluation import evaluate
+
+        options = ("episodes", "sample", "seed", "video", "trust")
+        result = evaluate(flags.run, *words, **{name: getattr(flags, name) for name in options})
+    say(json.dumps(_document(result, flags)) if flags.json else _text(result, flags))
+
+
+def _document(result: "Evaluation", flags: Namespace) -> dict[str, Any]:
+    lineup = result.lineup
+    groups = {
+        name: {
+            "agents": [str(agent) for agent in lineup.spec.groups[name].agents],
+            "player": lineup.fixed.get(name, "policy"),
+            **asdict(score),
+        }
+        for name, score in result.scores.items()
+    }
+    settings = {name: getattr(flags, name) for name in ("run", "episodes", "sample", "seed")}
+    return {**settings, "env": lineup.env_id, "groups": groups}
+
+
+def _text(result: "Evaluation", flags: Namespace) -> str:
+    from mappo.groups import listing
+
+    lineup = result.lineup
+    rows = [("group", "player", "return", "95% interval", "length", "agents")]
+    for name, score in result.scores.items():
+        interval = "-" if score.low is None else f"{score.low:,.3f} to {score.high:,.3f}"
+        numbers = (f"{score.mean:,.3f}", interval, f"{score.length:,.1f}")
+        agents = listing(lineup.spec.groups[name].agents, most=3)
+        rows.append((name, lineup.fixed.get(name, "policy"), *numbers, agents))
+    episodes = f"{flags.episodes:,} episode{'s' * (flags.episodes > 1)}"
+    manner = "sampled" if flags.sample else "greedy"
+    lines = [f"{episodes} of {lineup.env_id}, {manner} actions, seed {flags.seed}", table(rows)]
+    return "\n".join(lines + ([f"Wrote {flags.video}."] if flags.video else []))
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Environments print, from Python and from C, and stdout is for the result alone."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
