@@ -1,0 +1,29 @@
+"""`mappo export`."""
+
+import json
+
+from mappo.cli.terminal import Parser, say, table
+
+
+def run(words: list[str]) -> None:
+    parser = Parser(
+        "export",
+        "RUN OUT_DIR [--trust]",
+        "Write each group's greedy actor as GROUP.onnx, and describe it in GROUP.json.",
+    )
+    parser.add_argument("run", metavar="RUN", help="a run folder, a policy file or a checkpoint")
+    parser.add_argument("folder", metavar="OUT_DIR", help="made if need be")
+    parser.add_argument("--trust", action="store_true", help="let the policy import its model code")
+    flags = parser.parse_args(words)
+
+    from mappo.export import export_onnx
+
+    for file in export_onnx(flags.run, flags.folder, trust=flags.trust).values():
+        about = json.loads(file.with_suffix(".json").read_bytes())
+        say(f"{file}: each row of the batch is one {about['row']}")
+        rows = [
+            (side, port["name"], f"[{', '.join(map(str, port['shape']))}]", port["dtype"])
+            for side in ("in", "out")
+            for port in about[f"{side}puts"]
+        ]
+        say(table(rows))
