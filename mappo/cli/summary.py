@@ -2,7 +2,7 @@
 
 from mappo.assembly import Assembly
 from mappo.groups import listing
-from mappo.plan import size_text
+from mappo.plan import Plan, size_text
 
 
 def overview(parts: Assembly) -> list[tuple[str, str]]:
@@ -13,8 +13,16 @@ def overview(parts: Assembly) -> list[tuple[str, str]]:
         rows.append((f"group {name}", listing(group.agents) + fixed))
     if len(plan.spec.groups) > 8:
         rows.append(("", f"and {len(plan.spec.groups) - 8} more groups"))
+    rows.append(("critic", critic_text(plan)))
+    workers = f", {plan.workers} workers" if not parts.source.batched else ""
+    size = f"{plan.envs} environments x {plan.length} steps ({size_text(plan.rollout_bytes)})"
+    rows.append(("rollout", size + workers))
+    rows.append(("device", f"{config.device}, {plan.threads} threads, seed {plan.seed}"))
+    return rows
 
-    critic = config.critic
+
+def critic_text(plan: Plan) -> str:
+    critic = plan.config.critic
     sees = {"state": "the state", "observations": "everyone's observations"}.get(
         critic.input, "each agent's own observation"
     )
@@ -26,9 +34,4 @@ def overview(parts: Assembly) -> list[tuple[str, str]]:
         "the others' actions": critic.actions,
     }
     extra = ", ".join(text for text, on in extras.items() if on)
-    rows.append(("critic", f"sees {sees}" + (f", with {extra}" if extra else "")))
-    workers = f", {plan.workers} workers" if not parts.source.batched else ""
-    size = f"{plan.envs} environments x {plan.length} steps ({size_text(plan.rollout_bytes)})"
-    rows.append(("rollout", size + workers))
-    rows.append(("device", f"{config.device}, {plan.threads} threads, seed {plan.seed}"))
-    return rows
+    return f"sees {sees}" + (f", with {extra}" if extra else "")
