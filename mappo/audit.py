@@ -177,6 +177,8 @@ def _check_keys(
 def _check_numbers(part: Field, array: np.ndarray, owner: str, found: Audit) -> None:
     """`array` may have more axes in front."""
     space = part.space
+    low: Any
+    high: Any
     if not np.isfinite(array).all():
         return found.refuse(owner, not_finite(part.name, array))
     if isinstance(space, Box):

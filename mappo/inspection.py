@@ -103,7 +103,7 @@ def _parameters(module: nn.Module) -> int:
 
 
 def _by_key(config: Config) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in config:
         inner = value.model_dump() if hasattr(value, "model_dump") else {"": value}
         values |= {f"{name}.{key}".rstrip("."): x for key, x in inner.items()}
