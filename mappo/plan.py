@@ -50,7 +50,8 @@ def resolve_device(name: str) -> torch.device:
 
 
 def make_plan(config: Config, source: EnvSource, device: torch.device, own_actor: bool) -> Plan:
-    spec = single_out(assign_groups(source.spec, config.groups), config.fixed)
+    grouped = assign_groups(source.spec, config.groups)
+    spec = single_out(grouped, config.fixed)
     if not set(spec.groups) - set(config.fixed):
         raise UsageError(
             "Every group is fixed, so there is nothing to train. Leave one out of `fixed`, or fix "
@@ -60,7 +61,7 @@ def make_plan(config: Config, source: EnvSource, device: torch.device, own_actor
     if isinstance(config.groups, str):
         rule = {"auto": "the same spaces, and the same name apart from a number"}
         rule |= {"shared": "the same spaces", "separate": "one agent each"}
-        chosen["groups"] = as_globs(spec), rule[config.groups]
+        chosen["groups"] = as_globs(grouped), rule[config.groups]
     config = config.replace({key: value for key, (value, _) in chosen.items()})
     if config.critic.input != "state":
         spec = EnvSpec(spec.groups)
