@@ -1,7 +1,7 @@
 """Observation trees as network inputs: one normalised vector, and normalised grids."""
 
 from itertools import accumulate
-from math import ceil, prod
+from math import ceil, gcd, prod
 
 import torch
 from gymnasium import Space
@@ -112,6 +112,8 @@ class Grid(nn.Module):
     def update(self, tree: Tree, observed: Tensor, ranks: Ranks) -> None:
         rows = tree_get(tree, self.leaf.path).reshape(-1, *self.leaf.shape)
         stride = ceil(rows.numel() / GRID_SAMPLE)
+        while gcd(stride, prod(observed.shape[1:])) > 1:  # or it would always meet the same slots
+            stride += 1
         x = self._channels_last(rows[::stride])
         mask = observed.flatten()[::stride, None, None].expand(x.shape[:-1])
         self.moments.update(x, mask, ranks)

@@ -10,7 +10,8 @@ def masked_moments(x: Tensor, mask: Tensor, ranks: Ranks = ALONE) -> tuple[Tenso
     """Count, mean and variance over all ranks of the rows of `x [N, width]` that `mask` keeps."""
     weight = mask.to(x.dtype)
     x = torch.where(mask[:, None], x, 0)
-    sums = ranks.sum(torch.cat([weight @ x, weight.sum()[None]]))
+    # Not `weight @ x`: over many rows its rounding error would pass for the spread of a constant.
+    sums = ranks.sum(torch.cat([x.sum(0), weight.sum()[None]]))
     count = sums[-1]
     mean = sums[:-1] / count.clamp(min=1)
     variance = ranks.sum(weight @ x.sub_(mean).square_()) / count.clamp(min=1)
