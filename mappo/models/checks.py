@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mappo.errors import MappoWarning, UsageError
 from mappo.models.inputs import CriticInputs, Inputs
@@ -23,7 +23,7 @@ from mappo.models.probe import (
     random_tree,
     sizes_in,
 )
-from mappo.trees import Tree, tree_items, tree_map
+from mappo.trees import Tree, path_name, tree_items, tree_map
 
 Run = Callable[[Any, Tree], tuple[Tensor, Tree]]  # inputs and memory to [T, B, ...] and memory
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def check_models(networks: Networks, own: OwnModels) -> None:
     axes = distinct_axes(taken.union(*(sizes_in(p.group.observation_space) for p in players)))
     rng = np.random.default_rng(0)
     one, other = (example_inputs(networks, axes, rng) for _ in range(2))
-    networks = expendable(networks)
+    networks = _revealing(networks)
     if own.actor is not None or own.encoder is not None:
         for name in networks.trained:
             inputs = [replace(x.groups[name], action=None) for x in (one, other)]
@@ -59,6 +59,15 @@ def example_inputs(
         return CriticInputs(groups, first)
     state = random_tree(networks.state.space, axes, rng)
     return CriticInputs(groups, first, state, networks.state(state, ~first))
+
+
+def _revealing(networks: Networks) -> Networks:
+    """A copy with noise for any layer of zeros, behind which every mistake would look alike."""
+    copy = expendable(networks)
+    for weight in copy.parameters() if copy is not networks else ():
+        if weight.ndim > 1 and not weight.any():
+            weight.normal_(0, 0.1, generator=torch.Generator().manual_seed(0))
+    return copy
 
 
 def _group_inputs(
@@ -93,7 +102,7 @@ def _check_actor(policy: GroupPolicy, name: str, encoder: bool, one: Inputs, oth
         given = tuple(inputs.first.shape)
         seen = describe("inputs.observation", inputs.observation)
         with explained(f"{who} was given {seen}, with {named(given)}"):
-            result = policy.actor(policy.with_agent_id(inputs), tree_map(torch.clone, memory))
+            result = _call(who, policy.actor, policy.with_agent_id(inputs), memory)
         outputs, moved = _pair(who, result, memory)
         expect(who, outputs, given, policy.codec.width)
         return outputs, moved
@@ -104,9 +113,14 @@ def _check_actor(policy: GroupPolicy, name: str, encoder: bool, one: Inputs, oth
     _check_behaviour(who, run, one, other, memory)
     # Agents act one by one once deployed, so their rows must not mix either.
     mixed = tree_map(lambda a, b: torch.cat([a[:, :, :1], b[:, :, 1:]], 2), one, other)
-    if _steady(run, one, memory) and _differs(
-        run(one, memory)[0][:, :, 0], run(mixed, memory)[0][:, :, 0]
-    ):
+    plain, moved = run(one, memory)[0], run(mixed, memory)[0]
+    if _steady(run, one, memory) and _differs(plain[:, :, 0], moved[:, :, 0]):
+        # With as many outputs as agents, the shape alone cannot show this mistake.
+        if axes[2] == policy.codec.width and not _differs(plain[..., 0], moved[..., 0]):
+            raise UsageError(
+                f"{who} returned {list(plain.shape)}, which is [T, B, outputs, A]. Return "
+                f"[T, B, A, outputs] with {named(axes)}: stack agents on dim 2."
+            )
         _warn(
             f"{who} lets one agent's output depend on another's inputs. If that is meant, as "
             "communication, give Policy.act all of the group's agents together."
@@ -119,7 +133,7 @@ def _check_critic(networks: Networks, one: CriticInputs, other: CriticInputs) ->
     def run(inputs: CriticInputs, memory: Tree) -> tuple[Tensor, Tree]:
         seen = describe("observation", {k: g.observation for k, g in inputs.groups.items()})
         with explained(f"{who} was given {seen}, with {named(tuple(inputs.first.shape))}"):
-            result = networks.critic(inputs, tree_map(torch.clone, memory))
+            result = _call(who, networks.critic, inputs, memory)
         values, moved = _pair(who, result, memory)
         if isinstance(values, Tensor) and len(trained) == 1:
             values = {trained[0]: values}
@@ -191,13 +205,28 @@ def _starting(inputs: Any) -> Any:
     return replace(inputs, first=first, groups={k: _starting(g) for k, g in inputs.groups.items()})
 
 
+def _call(who: str, model: nn.Module, inputs: Any, memory: Tree) -> Any:
+    given, memory = tree_map(torch.clone, (inputs, memory))
+    result = model(given, memory)
+    for (path, before), (_, after) in zip(tree_items(inputs), tree_items(given), strict=False):
+        if not torch.equal(before, after):
+            raise UsageError(
+                f"{who} changes {path_name(f'inputs.{path[0]}', path[1:])} in place, and so would "
+                "change the rollout. Write x = x / 255, not x /= 255."
+            )
+    return result
+
+
 def _pair(who: str, result: Any, memory: Tree) -> tuple[Any, Tree]:
     if isinstance(result, tuple) and len(result) != 2:
         raise UsageError(f"{who} returned {len(result)} things. Return (outputs, memory).")
     outputs, moved = result if isinstance(result, tuple) else (result, None)
-    given, got = ({p: getattr(x, "shape", x) for p, x in tree_items(m)} for m in (memory, moved))
+    given, got = (
+        {p: list(x.shape) if isinstance(x, Tensor) else type(x).__name__ for p, x in tree_items(m)}
+        for m in (memory, moved)
+    )
     if given != got:
-        shapes = [str([list(s) for s in side.values()] or None) for side in (given, got)]
+        shapes = [list(side.values()) or None for side in (given, got)]
         raise UsageError(
             f"{who} was given the memory {shapes[0]} and returned {shapes[1]}. Return (outputs, "
             "memory), with the memory after the last step, shaped as initial_memory(batch) is."

@@ -28,13 +28,9 @@ def explained(context: str) -> Iterator[None]:
     except MappoError:
         raise
     except Exception as error:
-        libraries = tuple(
-            str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent)
-        )
+        libraries = {Path(torch.__file__).parent, Path(__file__).parents[1]}
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [
-            f for f in frames if not f.filename.startswith(libraries) and f.name != "explained"
-        ]
+        theirs = [f for f in frames if libraries.isdisjoint(Path(f.filename).parents)]
         where = (
             f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}: {theirs[-1].line}" if theirs else ""
         )
