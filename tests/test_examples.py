@@ -1,0 +1,32 @@
+"""The examples, and the code in the pages on models, run as they are written."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+ENDINGS = {
+    "shared_actor": r"end \d+\.\d\d away",
+    "critic_sees_actions": r"\d+% of the orders",
+    "recurrent_actor": r"recalls \d+% of the cues",
+    "nested_observations": r"names \d+% of the cards",
+}
+
+pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
+def test_an_example_trains_and_reports(file, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [str(file), "1"])
+    runpy.run_path(str(file), run_name="__main__")
+    assert re.search(ENDINGS[file.stem], capsys.readouterr().out.splitlines()[-1])
+
+
+@pytest.mark.parametrize("page", ["models", "rllib", "research"])
+def test_a_pages_code_trains(page, tmp_path):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    exec(compile(code, f"{page}.md", "exec"), {"__name__": "page"})
+    assert list(tmp_path.glob("runs/*/metrics.jsonl"))
