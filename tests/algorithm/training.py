@@ -79,10 +79,10 @@ class Passes(mappo.Callback):
         self.actor, self.critic = {}, {}
 
     def actor_loss(self, batch):
-        self.actor.setdefault(batch.group, []).append(batch)
+        self.actor.setdefault(batch.group, []).append(copied(batch))
 
     def critic_loss(self, batch):
-        self.critic.setdefault(batch.group, []).append(batch)
+        self.critic.setdefault(batch.group, []).append(copied(batch))
 
 
 class StandIn(nn.Module):

@@ -17,6 +17,7 @@ CRITICS = [
     {"critic.pool": "attention"},
 ]
 EVERYTHING = dict.fromkeys(["model.previous_action", "model.previous_reward"], True) | {
+    "model.activation": "relu",
     "critic.actions": True,
     "env.reward": "team",
     "ppo.minibatches": 3,
@@ -30,6 +31,7 @@ choices = st.fixed_dictionaries(
         "env.reward": st.sampled_from(["individual", "team"]),
         "model.previous_action": st.booleans(),
         "model.previous_reward": st.booleans(),
+        "model.activation": st.sampled_from(["relu", "tanh"]),
         "model.layer_norm": st.booleans(),
         "model.chunk": st.sampled_from([5, 1, 4, 20]),
         "critic.actions": st.booleans(),

@@ -1,0 +1,54 @@
+import pytest
+import torch
+from torch import nn
+
+from mappo import Memory
+from mappo.models.gru_scan import gru_scan
+from mappo.models.memory import scan
+
+
+def with_gradients(outputs, *inputs):
+    weight = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(1))
+    return outputs, torch.autograd.grad((outputs * weight).sum(), inputs)
+
+
+@pytest.mark.parametrize(("steps", "rows"), [(9, 6), (2, 1), (1, 3)])
+@pytest.mark.parametrize("scale", [1, 30])
+def test_the_fast_gru_is_the_plain_one(steps, rows, scale):
+    torch.manual_seed(0)
+    cell = nn.GRUCell(5, 4)
+    x = (scale * torch.randn(steps, rows, 5)).requires_grad_()
+    memory = torch.randn(rows, 4, requires_grad=True)
+    first, active = torch.rand(steps, rows, 1) < 0.3, torch.rand(steps, rows, 1) < 0.7
+    fast, plain = (
+        with_gradients(f(cell, x, memory, first, active), x, memory, *cell.parameters())
+        for f in (gru_scan, scan)
+    )
+    torch.testing.assert_close(fast, plain, atol=1e-5 * scale, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_with_no_resets_it_is_torchs_own(kind):
+    torch.manual_seed(0)
+    ours, theirs = Memory(5, 4, kind, orthogonal=False), getattr(nn, kind.upper())(5, 4)
+    theirs.load_state_dict({f"{k}_l0": x for k, x in ours.cell.state_dict().items()})
+    x = torch.randn(7, 3, 2, 5, requires_grad=True)
+    start = torch.randn(3, 2, ours.width, requires_grad=True)
+    outputs, end = ours(x, start, torch.zeros(7, 3, 2, dtype=torch.bool))
+    state = start.view(1, 6, -1)
+    expected, state = theirs(x.flatten(1, 2), state if kind == "gru" else state.chunk(2, -1))
+    torch.testing.assert_close(
+        with_gradients(outputs, x, start, *ours.parameters()),
+        with_gradients(expected.view(7, 3, 2, 4), x, start, *theirs.parameters()),
+    )
+    torch.testing.assert_close(end, torch.cat(list(state), -1).view_as(end))
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_first_forgets_and_an_idle_step_leaves_no_trace(kind):
+    torch.manual_seed(0)
+    memory, x = Memory(5, 4, kind), torch.randn(6, 1, 5)
+    first, active = torch.arange(6)[:, None] == 2, torch.arange(6)[:, None] != 3
+    _, end = memory(x, torch.randn(1, memory.width), first, active)
+    _, expected = memory(x[[2, 4, 5]], memory.initial(1), torch.zeros(3, 1, dtype=torch.bool))
+    torch.testing.assert_close(end, expected)

@@ -1,0 +1,39 @@
+from math import nan
+
+import numpy as np
+import pytest
+import torch
+
+from mappo.models.moments import RunningMoments
+
+
+def test_any_batches_give_numpys_moments_of_the_kept_rows():
+    torch.manual_seed(0)
+    moments, kept = RunningMoments(3), []
+    for index, rows in enumerate([1, 50, 4, 700, 9]):
+        x = (torch.randn(rows, 2, 3) + index) * torch.tensor([1e-3, 1, 10])
+        x += torch.tensor([0, -5, 1e6])
+        mask = torch.rand(rows, 2) < (0.7 if index != 2 else 0)
+        kept.append(x[mask].double().numpy())
+        moments.update(x.masked_fill(~mask[..., None], nan), mask)
+    rows = np.concatenate(kept)
+    np.testing.assert_allclose(moments.mean, rows.mean(0), rtol=1e-6)
+    np.testing.assert_allclose(moments.variance, rows.var(0), rtol=1e-3)
+    np.testing.assert_allclose(moments(x), (x.numpy() - rows.mean(0)) / rows.std(0), atol=0.01)
+    torch.testing.assert_close(moments.restore(moments(x)), x)
+
+
+@pytest.mark.parametrize("value", [0, 0.1, 1234.567, 1e6 + 0.3])
+@pytest.mark.parametrize("rows", [3, 100_000])
+def test_the_rounding_of_a_constant_is_not_taken_for_spread(value, rows):
+    moments, x = RunningMoments(2), torch.full((rows, 2), float(value))
+    for _ in range(3):
+        moments.update(x, torch.ones(rows, dtype=torch.bool))
+        assert moments.scale.tolist() == [1, 1]
+        assert moments(x).abs().max() <= 1e-6 * value
+
+
+def test_no_rows_change_nothing():
+    moments, x = RunningMoments(1), torch.tensor([[4.0]])
+    moments.update(x, torch.tensor([False]))
+    assert moments(x) == 4
