@@ -13,6 +13,7 @@ from difflib import get_close_matches
 from importlib import import_module
 
 from mappo import __version__
+from mappo.cli import process
 from mappo.cli.terminal import complain, say, show_warning
 from mappo.errors import MappoError, UsageError
 from mappo.run.printing import ReaderGone
@@ -22,6 +23,8 @@ COMMANDS = {
     "inspect": "Show the groups, tensors and memory of a config, and check its environment",
     "eval": "Play whole episodes with a trained policy",
     "export": "Write each group's actor as an ONNX file",
+    "sweep": "Train and score many seeds and a grid of settings, in parallel",
+    "report": "Draw the learning curves of runs and sweeps, and tabulate their results",
 }
 
 
@@ -57,6 +60,7 @@ def _dispatch(words: list[str]) -> None:
     elif words[0] == "--version":
         say(f"mappo {__version__}")
     elif words[0] in COMMANDS:
+        process.spin_briefly()
         import_module(f"mappo.cli.{words[0]}").run(words[1:])
     else:
         close = get_close_matches(words[0], COMMANDS, 1)

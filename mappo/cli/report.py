@@ -1,0 +1,62 @@
+"""`mappo report`."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from textwrap import fill
+
+from mappo.cli.terminal import Parser, complain, say, table
+from mappo.errors import UsageError
+from mappo.studies.lines import Panel, arrange
+from mappo.studies.runs import find_runs, read_run
+from mappo.studies.tables import Table, comma_separated, definitions, markdown, tabulate
+
+
+def run(words: list[str]) -> None:
+    parser = Parser(
+        "report",
+        "RUN_OR_SWEEP ... [--out DIR] [--format png|svg] [--metric NAME]",
+        "Draw learning curves and tabulate results. Runs that differ only in seed form one line.",
+    )
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="RUN_OR_SWEEP", help="or a folder that holds some")
+    add("--out", metavar="DIR", help="FOLDER/report for one folder, and runs/report for several")
+    add("--format", choices=("png", "svg"), default="png", help="of the curves; png by default")
+    add("--metric", default="return", metavar="NAME", help="such as entropy or eval/return")
+    flags = parser.parse_intermixed_args(words)
+
+    runs = [read_run(folder, flags.metric) for folder in find_runs(flags.paths)]
+    panels, notes = arrange(runs, flags.metric)
+    tables = [tabulate(panel) for panel in panels]
+    notes = definitions(tables) + notes
+    files = _figures(panels, flags.format)
+    files["results.md"] = markdown(tables, notes, list(files)).encode(errors="replace")
+    files["results.csv"] = comma_separated(tables).encode(errors="replace")
+
+    beside = flags.paths[0] if len(flags.paths) == 1 else "runs"
+    out = Path(flags.out or Path(beside, "report")).expanduser()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for name, data in files.items():
+            (out / name).write_bytes(data)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {out}: {error.strerror}. Choose another --out."
+        ) from None
+    say(f"{tables_text(tables, notes)}\n\nWrote {', '.join(files)} in {out}.")
+
+
+def tables_text(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    blocks = [f"{each.title}\n{table(each.cells())}" for each in tables]
+    lines = (fill(note, 100, subsequent_indent="  ", break_on_hyphens=False) for note in notes)
+    return "\n\n".join([*blocks, "\n".join(lines)])
+
+
+def _figures(panels: Sequence[Panel], kind: str) -> dict[str, bytes]:
+    if not find_spec("matplotlib"):
+        complain("warning: The curves need matplotlib. Run: pip install matplotlib")
+        return {}
+    from mappo.studies.curves import draw
+
+    pages = enumerate(draw(panels, kind), 1)
+    return {f"curves{f'-{page}' * (page > 1)}.{kind}": data for page, data in pages}

@@ -1,0 +1,139 @@
+"""`mappo sweep`."""
+
+import shlex
+import signal
+from argparse import Namespace
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from mappo.cli.report import tables_text
+from mappo.cli.terminal import Parser, complain, say, table
+from mappo.cli.train import _program
+from mappo.config import parse_overrides
+from mappo.errors import RunError, UsageError
+from mappo.run.signals import Terminated, sigterm_raises
+from mappo.studies.lines import arrange
+from mappo.studies.runs import last_row, read_run
+from mappo.studies.sweep import MOST_RUNS, Sweep, claimed, plan_sweep
+from mappo.studies.tables import definitions, tabulate
+
+if TYPE_CHECKING:
+    from mappo.studies.jobs import Job, Share
+
+EXAMPLES = """examples:
+  mappo sweep spread --seeds 5
+  mappo sweep spread --seeds 3 steps=1e6 --grid ppo.lr=1e-3,4e-3 'model.hidden=[64,64],[128,128]'
+  mappo sweep --seeds 3 --grid env.id=mappo/spread,mappo/reference
+  mappo sweep spread --seeds 5 --eval env.id=mpe/simple_spread-v4
+
+--grid and --eval take every word up to the next option. `mappo train --help` lists the keys."""
+
+
+def run(words: list[str]) -> None:
+    flags, words = _arguments(words)
+    sweep = plan_sweep(words, flags.grid, flags.seeds, flags.out)
+    parse_overrides(flags.eval)
+
+    import torch
+
+    from mappo.adapters import cpu_allowance
+    from mappo.studies.jobs import missing_jobs, share_out
+    from mappo.studies.preflight import check
+    from mappo.studies.scheduler import run_jobs
+    from mappo.studies.view import SweepView
+
+    # A shell starts a background job with Ctrl-C ignored, and a scheduler may still send it.
+    with suppress(ValueError):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    needs = [check(variant, flags.eval) for variant in sweep.variants]
+    with sigterm_raises(), claimed(sweep):
+        jobs = missing_jobs(sweep, needs, flags.episodes, flags.eval)
+        shares = share_out(jobs, flags.jobs, cpu_allowance(), torch.cuda.device_count())
+        say(_opening(sweep, jobs, shares))
+        try:
+            with SweepView(jobs) as view:
+                failed = run_jobs(jobs, shares, view)
+        except (KeyboardInterrupt, Terminated):
+            complain(f"Stopped. Run the same command again to finish {sweep.folder}.")
+            raise
+    _close(sweep)
+    if failed:
+        raise RunError(_failures([(jobs[index], code) for index, code in sorted(failed.items())]))
+
+
+def _arguments(words: list[str]) -> tuple[Namespace, list[str]]:
+    parser = Parser(
+        "sweep",
+        "[PRESET | FILE.yaml] --seeds N [key=value ...] [--grid key=a,b ...] [options]",
+        f"Train and score each point of a grid with each seed, in parallel: up to {MOST_RUNS:,} "
+        "runs.\nThe same command again finishes what is missing.",
+        EXAMPLES,
+    )
+    add = parser.add_argument
+    add("--seeds", type=int, required=True, metavar="N", help="N seeds from 0, or from seed=S")
+    add("--grid", nargs="+", action="extend", default=[], metavar="key=a,b", help="values to try")
+    add("--jobs", type=int, metavar="N", help="runs at a time; one per GPU, or else per core")
+    add("--out", metavar="DIR", help="runs/NAME-sweep-HASH by default")
+    add(
+        "--episodes", type=int, metavar="N", help="to score; 300 in tensor tasks, else 100; 0 skips"
+    )
+    add("--eval", nargs="+", action="extend", default=[], metavar="key=value", help="for scoring")
+    flags, words = parser.parse_known_args(words)
+    for name, least in (("seeds", 1), ("jobs", 1), ("episodes", 0)):
+        if (value := getattr(flags, name)) is not None and value < least:
+            raise UsageError(f"--{name} must be {least} or more, but is {value}.")
+    if flags.eval and flags.episodes == 0:
+        raise UsageError("--eval is for the scoring, which --episodes 0 skips. Drop one of them.")
+    return flags, words
+
+
+def _opening(sweep: Sweep, jobs: list["Job"], shares: list["Share"]) -> str:
+    seeds, variants = len(sweep.seeds), len(sweep.variants)
+    training = sum(job.train for job in jobs)
+    counts = {
+        "to train": training,
+        "to score": len(jobs) - training,
+        "already done": seeds * variants - len(jobs),
+    }
+    size = f"{_count(variants, 'config')} x {_count(seeds, 'seed')}"
+    state = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    rows = [("sweep", str(sweep.folder)), ("runs", f"{size}: {state}")]
+    if jobs:
+        gpus = {share.gpu for share in shares} - {None}
+        where = f", on {_count(len(gpus), 'GPU')}" if gpus else ""
+        each = _count(shares[0].cores, "core")
+        rows.append(("at a time", f"{len(shares)}, with {each} each{where}"))
+    return table(rows, indent=0)
+
+
+def _close(sweep: Sweep) -> None:
+    folders = [
+        sweep.run_folder(variant, seed) for variant in sweep.variants for seed in sweep.seeds
+    ]
+    if runs := [read_run(folder) for folder in folders if last_row(folder)]:
+        panels, notes = arrange(runs, "return")
+        tables = [tabulate(panel) for panel in panels]
+        say(f"\n{tables_text(tables, definitions(tables) + notes)}")
+        report = f"{_program('mappo')} report {shlex.quote(str(sweep.folder))}"
+        say(f"\nSaved in {sweep.folder}. Next:\n  {report}  # curves, Markdown and CSV")
+
+
+def _failures(failed: list[tuple["Job", int]]) -> str:
+    lines = [f"{_count(len(failed), 'run')} failed. The same command tries again."]
+    for job, code in failed:
+        why = f"it was killed by signal {-code}" if code < 0 else _last_words(job, code)
+        lines += [f"  {job.label}: {why}", f"    log: {job.log}"]
+    return "\n".join(lines)
+
+
+def _last_words(job: "Job", code: int) -> str:
+    """Our own message if the log ends in one, and otherwise the end of the traceback."""
+    with suppress(OSError, IndexError):
+        lines = job.log.read_text("utf-8", "replace").strip().splitlines()
+        ours = [line for line in lines[-3:] if line.startswith("error: ")]
+        return (ours or lines)[-1].removeprefix("error: ")[:300]
+    return f"it ended with code {code}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

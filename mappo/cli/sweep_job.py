@@ -1,0 +1,74 @@
+"""One run of a sweep, in a process of its own: `mappo train`, and then `mappo eval`.
+
+It reads its order as one line of JSON from the sweep, and stops when the sweep closes that pipe.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from mappo.cli import main
+from mappo.config import Config
+from mappo.studies.scores import SCORE, Scoring, score_document
+
+
+def run() -> int:
+    order = json.loads(sys.stdin.readline())
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # an environment that reads must not wait on it
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_stop_with, args=(pipe, order["saving_seconds"]), daemon=True).start()
+
+    folder = Path(order["folder"]).absolute()
+    with TemporaryDirectory() as scratch:
+        file = Path(scratch, "config.yaml")
+        file.write_text(order["config"], "utf-8")
+        config = Config.load(file)
+        code = _train(folder, file, order["keys"]) if order["train"] else 0
+    if code or not order["scoring"]:
+        return code
+    return _score(folder, config, Scoring(**order["scoring"]))
+
+
+def _train(folder: Path, file: Path, keys: dict[str, Any]) -> int:
+    words = [f"{key}={value}" for key, value in keys.items()]
+    if (folder / "config.yaml").exists():
+        return main(["train", "--resume", str(folder), *words])
+    return main(["train", str(file), *words, f"run_dir={folder}"])
+
+
+def _score(folder: Path, config: Config, scoring: Scoring) -> int:
+    from mappo.run import checkpoints
+    from mappo.run.files import write_atomically
+    from mappo.run.trust import named_code
+
+    words = ["--json", f"--episodes={scoring.episodes}", f"--seed={config.seed}"]
+    asks = config.model.encoder or config.model.actor or config.trust
+    if asks and named_code(Config.load(folder)) == named_code(config):
+        words.append("--trust")  # it is the code that the user has just named
+    with redirect_stdout(StringIO()) as output:
+        code = main(["eval", str(folder), *words, *scoring.overrides])
+    if not code:
+        steps = checkpoints.saved_steps(folder)
+        evaluation = json.loads(output.getvalue())
+        write_atomically(folder / SCORE, score_document(evaluation, scoring, steps))
+    return code
+
+
+def _stop_with(pipe: int, saving_seconds: float) -> None:
+    os.read(pipe, 1)  # returns when the sweep asks, or has died
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(saving_seconds)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    sys.exit(run())

@@ -1,0 +1,90 @@
+"""What is still missing from a sweep, and how its runs share the machine."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mappo.config import Config
+from mappo.run import checkpoints
+from mappo.run.policy_file import POLICY
+from mappo.studies.preflight import Needs
+from mappo.studies.scores import Scoring, read_score
+from mappo.studies.sweep import Sweep
+
+LOG = "log.txt"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run that has training or scoring left to do."""
+
+    label: str
+    folder: Path
+    config: Config
+    needs: Needs
+    train: bool
+    scoring: Scoring | None
+
+    @property
+    def log(self) -> Path:
+        return self.folder / LOG
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of the machine that one job at a time may use."""
+
+    cores: int
+    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
+
+    def keys(self, job: Job) -> dict[str, int | str]:
+        """Only an `auto` is lowered to fit: a number that the user gave stands."""
+        threads, workers = job.config.threads, job.config.rollout.workers
+        if threads == "auto":
+            threads = min(job.needs.threads, self.cores)
+        if workers == "auto":
+            workers = min(job.needs.workers, self.cores) if self.cores > 1 else 0
+        return {"threads": threads, "rollout.workers": workers, "device": job.config.device}
+
+    def variables(self, job: Job) -> dict[str, str]:
+        found = {"OMP_NUM_THREADS": str(self.keys(job)["threads"])}
+        if self.gpu is not None and job.needs.gpu and ":" not in job.config.device:
+            found["CUDA_VISIBLE_DEVICES"] = self.gpu
+        return found
+
+
+def missing_jobs(
+    sweep: Sweep, needs: Sequence[Needs], episodes: int | None, overrides: Sequence[str]
+) -> list[Job]:
+    """Seed by seed, so that a sweep that is cut short has tried every variant."""
+    jobs = []
+    for seed in sweep.seeds:
+        for variant, need in zip(sweep.variants, needs, strict=True):
+            folder, config = sweep.run_folder(variant, seed), variant.config.replace({"seed": seed})
+            steps = checkpoints.saved_steps(folder)
+            train = steps < config.steps or not (folder / POLICY).is_file()
+            scoring = Scoring(need.episodes if episodes is None else episodes, tuple(overrides))
+            score = None if train else read_score(folder, steps)
+            due = scoring.episodes > 0 and (score is None or score.scoring != scoring)
+            if train or due:
+                label = f"{variant.label} seed={seed}".strip()
+                jobs.append(Job(label, folder, config, need, train, scoring if due else None))
+    return jobs
+
+
+def share_out(jobs: Sequence[Job], at_once: int | None, cores: int, gpus: int) -> list[Share]:
+    """One share for each job that runs at a time: by default, one per GPU or else per core."""
+    on_gpu = [job for job in jobs if job.needs.gpu]
+    if at_once is None and on_gpu:
+        at_once = 1 if any(":" in job.config.device for job in on_gpu) else min(gpus, cores)
+    elif at_once is None:
+        asked = [n for job in jobs for n in (job.config.threads, job.config.rollout.workers)]
+        at_once = cores // max([1, *(n for n in asked if n != "auto")])
+    at_once = max(1, min(at_once, len(jobs)))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else [str(index) for index in range(gpus)]
+    return [
+        Share(max(1, cores // at_once), names[index % gpus].strip() if on_gpu else None)
+        for index in range(at_once)
+    ]

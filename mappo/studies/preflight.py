@@ -1,0 +1,77 @@
+"""Building each variant of a sweep once, so that bad input is refused before any run starts."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from mappo.assembly import Assembly, assemble
+from mappo.config import Config
+from mappo.config.keys import ModelKeys
+from mappo.errors import UsageError
+from mappo.fixed import fixed_players
+from mappo.lineup import line_up, read_changes
+from mappo.models.networks import OwnModels
+from mappo.plan import resolve_device
+from mappo.policy import Policy
+from mappo.run import machine
+from mappo.run.folder import CONFIG
+from mappo.studies.sweep import Variant
+
+TENSOR_EPISODES, PYTHON_EPISODES = 300, 100
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a run would take if it had the machine to itself."""
+
+    gpu: bool
+    threads: int = 1
+    workers: int = 0
+    episodes: int = PYTHON_EPISODES  # to be scored
+
+
+def check(variant: Variant, scoring: Sequence[str]) -> Needs:
+    """`scoring` are the overrides for the evaluation after training."""
+    read_changes(scoring)
+    gpu = resolve_device(variant.config.device).type == "cuda"
+    try:
+        with warnings.catch_warnings(), machine.threads(1):
+            warnings.simplefilter("ignore")  # each run gives them again, in its log
+            parts = _built(variant.config, gpu)
+            batched = _check_scoring(parts, scoring) if scoring else parts.source.batched
+    except UsageError as error:
+        raise UsageError(f"With {variant.label}: {error}" if variant.label else error) from None
+    except Exception:  # a fault in the environment fails its own runs, and not the others
+        return Needs(gpu)
+    episodes = TENSOR_EPISODES if batched else PYTHON_EPISODES
+    return Needs(gpu, parts.plan.threads, parts.plan.workers, episodes)
+
+
+def _built(config: Config, gpu: bool) -> Assembly:
+    if config.init_from and not Path(config.init_from).expanduser().exists():
+        raise UsageError(f"init_from: there is no run or checkpoint {config.init_from}.")
+    if gpu:  # this process takes no GPU memory, and a rollout for a GPU need not fit the host
+        config = config.replace({"device": "cpu", "rollout.length": "auto"})
+    return assemble(config, None, OwnModels())
+
+
+def _check_scoring(parts: Assembly, scoring: Sequence[str]) -> bool:
+    """Seat the untrained policy as `mappo eval` will. Says whether that is in a tensor task."""
+    policy = Policy({name: parts.networks.players[name] for name in parts.networks.trained}, {})
+    changes = read_changes(scoring)
+    try:
+        resolve_device(changes.get("device", "cpu"))
+        with TemporaryDirectory() as run:
+            Path(run, CONFIG).write_text(parts.plan.config.to_yaml(), "utf-8")
+            lineup = line_up(Path(run), policy.groups, changes | {"device": "cpu"}, None, True)
+        fixed_players(
+            lineup.spec, lineup.fixed, ModelKeys(), lineup.device, parts.plan.config.trust
+        )
+        for name, group in lineup.spec.groups.items():
+            if name not in lineup.fixed:
+                policy.seating(group)
+    except UsageError as error:
+        raise UsageError(f"--eval: {error}") from None
+    return lineup.source.batched

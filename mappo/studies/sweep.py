@@ -1,0 +1,170 @@
+"""What a sweep consists of, and the folder that belongs to it."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mappo.config import Config
+from mappo.errors import UsageError
+from mappo.studies.grid import read_axes
+from mappo.studies.runs import MANIFEST, flat_settings, value_text
+
+MOST_RUNS = 1000
+LONGEST_NAME = 80
+LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One point of the grid, for any seed."""
+
+    name: str  # of its folder; empty without a grid
+    label: str  # its words, as typed
+    config: Config
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    keys: list[str]  # those that the grid varies
+    variants: list[Variant]
+    seeds: range
+
+    def run_folder(self, variant: Variant, seed: int) -> Path:
+        return self.folder / variant.name / f"seed-{seed}"
+
+
+def plan_sweep(words: Sequence[str], grid: Sequence[str], seeds: int, out: str | None) -> Sweep:
+    """`words` are those of `mappo train`. Nothing is written."""
+    axes = read_axes(grid)
+    runs = seeds * prod(len(axis.words) for axis in axes)
+    if runs > MOST_RUNS:
+        raise UsageError(
+            f"This sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. Use fewer seeds or "
+            "values, or split it."
+        )
+    words = [*words, *(axis.words[0] for axis in axes if len(axis.words) == 1)]
+    axes = [axis for axis in axes if len(axis.words) > 1]
+    keys, points = [axis.key for axis in axes], list(product(*(axis.words for axis in axes)))
+    configs = [Config.load(*words, *point) for point in points]
+    if any(config.run_dir for config in configs):
+        raise UsageError("A sweep names its run folders itself. Replace run_dir with --out DIR.")
+    _refuse_repeats(points, configs)
+
+    first = 0 if configs[0].seed == "auto" else configs[0].seed
+    configs[0].replace({"seed": first + seeds - 1})  # the last seed must be in range too
+    names = _folder_names([_point_text(config, keys) for config in configs])
+    variants = [
+        Variant(name, " ".join(point), config.replace({"seed": "auto"}))
+        for name, point, config in zip(names, points, configs, strict=True)
+    ]
+    folder = Path(out).expanduser() if out else _default_folder(variants)
+    sweep = Sweep(folder, keys, variants, range(first, first + seeds))
+    _refuse_another(sweep)
+    return sweep
+
+
+@contextmanager
+def claimed(sweep: Sweep) -> Iterator[None]:
+    """Make the folder, and keep a second sweep out of it meanwhile."""
+    lock = FileLock(sweep.folder / LOCK)
+    try:
+        sweep.folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"Another sweep is running in {sweep.folder}. Let it end first.") from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {sweep.folder}: {error.strerror}. Choose another --out."
+        ) from None
+    try:
+        _refuse_another(sweep)  # again, now that nobody else can be starting there
+        if not (sweep.folder / MANIFEST).exists():
+            manifest = {"grid": sweep.keys, "variants": _settings(sweep)}
+            (sweep.folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        yield
+    finally:
+        lock.release()
+
+
+def _settings(sweep: Sweep) -> dict[str, dict[str, str]]:
+    return {variant.name: flat_settings(variant.config) for variant in sweep.variants}
+
+
+def _refuse_repeats(points: Sequence[tuple[str, ...]], configs: Sequence[Config]) -> None:
+    seen: dict[str, str] = {}
+    for point, config in zip(points, configs, strict=True):
+        settings, label = _digest(flat_settings(config)), " ".join(point)
+        if settings in seen:
+            raise UsageError(f"--grid gives one config twice: {seen[settings]}, and {label}.")
+        seen[settings] = label
+
+
+def _refuse_another(sweep: Sweep) -> None:
+    folder, advice = sweep.folder, "Choose another --out, or delete it."
+    try:
+        if not folder.exists() or all(path.name == LOCK for path in folder.iterdir()):
+            return
+        stored = dict(json.loads((folder / MANIFEST).read_bytes())["variants"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UsageError(f"{folder} exists, and is not a sweep. Choose another --out.") from None
+    wanted = _settings(sweep)
+    if stored.keys() != wanted.keys():
+        raise UsageError(f"{folder} holds a sweep over another grid. {advice}")
+    known = flat_settings(Config())
+    for name, now in wanted.items():
+        for key in now | stored[name]:
+            then = stored[name].get(key, known.get(key))  # a newer mappo may have more keys
+            if then != now.get(key):
+                raise UsageError(
+                    f"{folder} holds another sweep, in which {key} is {then or 'not set'}; here "
+                    f"it is {now.get(key, 'not set')}. {advice}"
+                )
+
+
+def _default_folder(variants: Sequence[Variant]) -> Path:
+    """It depends on the keys that were given, and not on the seeds."""
+    configs = [variant.config for variant in variants]
+    names = {config.name or re.split(r"[/:\\]", config.env.id or "")[-1] for config in configs}
+    name = _safe(names.pop()).replace(".", "-")[:40] if len(names) == 1 else ""
+    given = {v.name: value_text(v.config.model_dump(exclude_unset=True)) for v in variants}
+    return Path("runs", "-".join(filter(None, [name, "sweep", _digest(given)[:8]])))
+
+
+def _point_text(config: Config, keys: Sequence[str]) -> list[str]:
+    found = []
+    for key in sorted(keys):
+        value: Any = config.model_dump()
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        found.append(f"{key}={value_text(value)}")
+    return found
+
+
+def _folder_names(points: Sequence[list[str]]) -> list[str]:
+    """Readable where that is unambiguous, and otherwise with a hash at the end."""
+    names = ["_".join(map(_safe, point))[:LONGEST_NAME].rstrip("._-") for point in points]
+    uses = Counter(names)
+    return [
+        name if uses[name] == 1 else f"{name}-{_digest(point)[:8]}"
+        for name, point in zip(names, points, strict=True)
+    ]
+
+
+def _safe(text: str) -> str:
+    """Lower-case ASCII that no shell and no file system objects to."""
+    return re.sub(r"[^a-z0-9._-]+", "-", text.lower()).strip("._-")
+
+
+def _digest(document: object) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

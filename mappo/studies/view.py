@@ -1,0 +1,102 @@
+"""A sweep's progress: bars on a terminal, and plain lines anywhere else."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from time import monotonic
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.table import Column
+
+from mappo.run.printing import printable, say
+from mappo.run.progress import duration, returns_text
+from mappo.studies.jobs import Job
+from mappo.studies.runs import last_row
+from mappo.studies.scores import read_score
+
+LINE_SECONDS, BAR_SECONDS = 30.0, 0.5
+
+
+class SweepView:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._total, self._ended, self._failed = len(jobs), 0, 0
+        self._running: dict[Path, Job] = {}
+        self._began = self._shown = monotonic()
+        self._tasks: dict[Path, TaskID] = {}
+        self._bars = None
+        if sys.stdout.isatty() and not Console().is_dumb_terminal:
+            text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+            self._bars = Progress(BarColumn(20), text, auto_refresh=False, transient=True)
+            self._overall = self._bars.add_task("starting", total=len(jobs))
+
+    def started(self, job: Job) -> None:
+        self._running[job.folder] = job
+        if self._bars:
+            self._tasks[job.folder] = self._bars.add_task("", total=1)
+        else:
+            verb = "resumed" if last_row(job.folder) else "started"
+            say(f"{verb if job.train else 'scoring'}  {job.label}")
+
+    def ended(self, job: Job, code: int) -> None:
+        del self._running[job.folder]
+        self._ended, self._failed = self._ended + 1, self._failed + bool(code)
+        if self._bars:
+            self._bars.remove_task(self._tasks.pop(job.folder))
+        result = f"see {job.log}" if code else _result(job)
+        word = "FAILED" if code else "done"
+        self._print(f"{word:7}  {job.label}: {result} ({self._ended} of {self._total})")
+
+    def stopping(self) -> None:
+        self._print("Stopping, once the runs have saved. Ctrl-C again does not wait.")
+
+    def refresh(self) -> None:
+        now = monotonic()
+        if now - self._shown < (BAR_SECONDS if self._bars else LINE_SECONDS):
+            return
+        self._shown = now
+        states = {folder: _state(job) for folder, job in self._running.items()}
+        done = self._ended + sum(share for share, _ in states.values())
+        overall = f"{self._ended} of {self._total} runs ended"
+        overall += f", {self._failed} failed" if self._failed else ""
+        overall += f", {duration(now - self._began)} so far"
+        if not self._bars:
+            say("\n".join([overall, *(f"  {text}" for _, text in states.values())]))
+            return
+        for folder, (share, text) in states.items():
+            text = printable(text, sys.stdout)
+            self._bars.update(self._tasks[folder], completed=share, description=text)
+        self._bars.update(self._overall, completed=done, description=overall, refresh=True)
+
+    def _print(self, line: str) -> None:
+        if self._bars:
+            self._bars.console.out(printable(line, sys.stdout), highlight=False)
+        else:
+            say(line)
+
+    def __enter__(self) -> "SweepView":
+        if self._bars:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bars:
+            self._bars.stop()
+
+
+def _state(job: Job) -> tuple[float, str]:
+    """The share of its steps that a running job has taken, and a line on it."""
+    if not (row := last_row(job.folder)):
+        return 0.0, f"{job.label}: starting"
+    share = min(1.0, row["env_steps"] / job.config.steps)
+    phase = "scoring" if share == 1 and job.scoring else f"{share:.0%}"
+    return share, f"{job.label}: {phase}, return {returns_text(row)}"
+
+
+def _result(job: Job) -> str:
+    row = last_row(job.folder)
+    text = f"return {returns_text(row)} after {duration(row.get('seconds', 0))}"
+    score = read_score(job.folder, int(row.get("env_steps", 0)))
+    if job.scoring and score and score.returns:
+        text += f"; greedy {returns_text({f'return/{k}': x for k, x in score.returns.items()})}"
+    return text
