@@ -1,13 +1,14 @@
 # simple_spread with three agents, tuned for wall-clock time on two cores.
 env:
   id: mappo/spread
-steps: 3_000_000
+steps: 1_800_000
 rollout: {envs: 512, length: 25}
 model: {agent_id: false}
 ppo:
-  lr: 4e-3
+  optimizer: muon
+  lr: 8e-3
   gamma: 0.9
   gae_lambda: 0.8
   epochs: 2
   minibatches: 8
-  entropy: 0.02
+  entropy: 0.03

@@ -60,7 +60,9 @@ def main() -> int:
     for repeat in range(flags.repeats):
         for name, command in commands.items():
             complain(f"repeat {repeat + 1} of {flags.repeats}: {name}")
-            done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+            done = subprocess.run(
+                command, cwd=Path(__file__).parent, capture_output=True, text=True
+            )
             if done.returncode:
                 complain(done.stderr[-4000:])
                 return 1
@@ -77,7 +79,11 @@ def main() -> int:
     ]
     say(table([["workload", *(title for title, _ in COLUMNS.values())], *rows], indent=0))
     if flags.json:
-        machine = {"platform": platform.platform(), "cores": cpu_allowance(), "device": flags.device}
+        machine = {
+            "platform": platform.platform(),
+            "cores": cpu_allowance(),
+            "device": flags.device,
+        }
         machine |= {"python": platform.python_version(), "torch": version("torch")}
         report = {"machine": machine, "medians": medians, "repeats": repeats}
         flags.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -70,7 +70,7 @@ class Learner:
         self.generator, self.teams, self.ranks, self.tf32 = generator, teams, ranks, tf32
         self.actor_terms, self.critic_terms = actor_terms, critic_terms
         self.policies: dict[str, GroupPolicy] = {k: networks.players[k] for k in networks.trained}
-        settings = (keys.adam_eps, keys.max_grad_norm, ranks)
+        settings = (keys.adam_eps, keys.max_grad_norm, ranks, keys.optimizer == "muon")
         self.optimizers = {
             name: Optimizer(policy.parameters(), *settings)
             for name, policy in self.policies.items()

@@ -1,4 +1,4 @@
-"""Torch's fused Adam on one flat gradient, with every decision made on the device.
+"""Torch's fused Adam on one flat gradient, or Muon for its matrices, decided on the device.
 
 A step must be skipped without asking the host: when a group has no rows in a minibatch, or when a
 gradient is not finite. The flat buffer is also the one message that ranks exchange per step.
@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from mappo.algorithm import muon
 from mappo.ranks import ALONE, Ranks
 
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
@@ -16,7 +17,12 @@ _ADAM = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "m
 
 class Optimizer:
     def __init__(
-        self, parameters: Iterable[Tensor], eps: float, max_norm: float | None, ranks: Ranks = ALONE
+        self,
+        parameters: Iterable[Tensor],
+        eps: float,
+        max_norm: float | None,
+        ranks: Ranks = ALONE,
+        with_muon: bool = False,
     ) -> None:
         parameters = list(parameters)
         self.parameters = [p for p in parameters if p.requires_grad]
@@ -29,6 +35,11 @@ class Optimizer:
         self._changes = [
             part.view(p.shape)
             for part, p in zip(self._change.split(sizes), self.parameters, strict=True)
+        ]
+        self._matrices = [  # momentum and change
+            (momentum.view(len(change), -1), change.view(len(change), -1))
+            for momentum, change in zip(self.mean.split(sizes), self._changes, strict=True)
+            if with_muon and muon.suits(change)
         ]
         self.steps = torch.zeros((), dtype=torch.long, device=device)
         self._poison = torch.zeros((), device=device)  # NaN once anything was not finite
@@ -70,6 +81,10 @@ class Optimizer:
             found_inf=(~go).float(),
             **_ADAM,  # type: ignore[arg-type]
         )
+        rate = go * lr if self._matrices else 0
+        for momentum, change in self._matrices:
+            size = -muon.STEP_SIZE * max(change.shape) ** 0.5
+            torch.mul(muon.orthogonalized(momentum), rate * size, out=change)
         if self.parameters:
             torch._foreach_add_(self.parameters, self._changes)
         self._sums.zero_()

@@ -95,7 +95,10 @@ class CriticKeys(Section):
 
 
 class PPOKeys(Section):
-    lr: Positive = key(1e-3, "Adam's learning rate at the start")
+    optimizer: Literal["adam", "muon"] = key(
+        "adam", "muon orthogonalises the steps of weight matrices, and leaves the rest to Adam"
+    )
+    lr: Positive = key(1e-3, "The learning rate at the start")
     critic_lr: Positive | None = key(None, "The critic's learning rate; null takes ppo.lr")
     lr_schedule: Literal["linear", "cosine", "constant"] = key(
         "linear", "How the learning rate falls over schedule_steps"
@@ -113,7 +116,7 @@ class PPOKeys(Section):
         None, "The entropy weight moves linearly to this over schedule_steps; null holds it"
     )
     target_kl: Positive | None = key(
-        None, "An actor stops after an epoch whose KL exceeds this; null runs every epoch"
+        None, "An actor stops after an epoch with more KL, and the critic when all have"
     )
     kl_penalty: NonNegative = key(0.0, "Initial weight of RLlib's adaptive KL penalty; 0 is off")
     kl_penalty_target: Positive = key(0.01, "The KL that the penalty's weight adapts towards")

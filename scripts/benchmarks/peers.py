@@ -1,0 +1,52 @@
+"""BenchMARL and RLlib on the same work, each in a virtual environment of its own."""
+
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from mappo.cli.terminal import complain
+
+CONSTRAINTS = Path(__file__).resolve().parents[2] / "constraints.txt"
+INSTALLS = {
+    # BenchMARL also asks for torchvision, which only its videos need.
+    "benchmarl": [
+        ["torch", "torchrl==0.11.1", "vmas", "hydra-core", "tqdm"],
+        ["--no-deps", "benchmarl==1.5.2"],
+    ],
+    "rllib": [["torch", "ray[rllib]==2.61.0", "mpe2"]],
+}
+# Ray looks for network addresses when it starts, so it gets a network with only a loopback.
+NO_NETWORK = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "-",
+]
+
+
+def commands(workloads: Iterable[str], folder: Path, device: str) -> dict[str, list[str]]:
+    found = {}
+    for name in workloads:
+        if name in ("MLP", "GRU"):
+            python = _installed("benchmarl", folder)
+            found[f"{name} BenchMARL"] = [python, "-m", "benchmarks.on_benchmarl", name, device]
+        elif name == "PYTHON":
+            python = _installed("rllib", folder)
+            found[f"{name} RLlib"] = [*NO_NETWORK, python, "-m", "benchmarks.on_rllib"]
+    return found
+
+
+def _installed(peer: str, folder: Path) -> str:
+    python, done = str(folder / peer / "bin" / "python"), folder / peer / "installed"
+    if not done.exists():
+        complain(f"installing {peer} in {folder / peer}")
+        subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
+        pip = [python, "-m", "pip", "install", "--quiet", "--constraint", str(CONSTRAINTS)]
+        for packages in INSTALLS[peer]:
+            subprocess.run([*pip, *packages], check=True, stdout=sys.stderr)
+        done.touch()
+    return python

@@ -22,6 +22,7 @@ SETTINGS = {
     "model.log_std": -0.5,
     "model.memory_size": 8,
     "model.chunk": 5,
+    "ppo.optimizer": "adam",
     "ppo.lr": 0.01,
     "ppo.critic_lr": None,
     "ppo.lr_schedule": "constant",
