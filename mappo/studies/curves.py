@@ -26,11 +26,14 @@ DASHES = ("-", "--", ":")
 MOST_NAMED = len(COLOURS) * len(DASHES)
 WIDTH, AXES_HEIGHT, TEXT_HEIGHT = 9.0, 3.1, 0.19  # inches
 LEGEND_CHARACTERS = 110
+TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a name is a $
     "text.usetex": False,
     "font.size": 10,
+    "figure.constrained_layout.w_pad": 0.1,
+    "figure.constrained_layout.h_pad": 0.06,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#555555",
@@ -87,7 +90,7 @@ def _draw_panel(row: SubFigure, panel: Panel) -> None:
     by_steps, by_time = row.subplots(1, 2, sharey=True)
     named, others = _ranked(panel)
     longest = max(s.seconds[-1] for line in named + others for s in _series(line, panel))
-    unit, seconds = next(u for u in _TIME_UNITS if longest >= 3 * u[1] or u[1] == 1)
+    unit, seconds = next(u for u in TIME_UNITS if longest >= 3 * u[1] or u[1] == 1)
     styles = [_style(index) for index in range(len(named))]
     grey: dict[str, Any] = {"color": "#C8C8C8", "linewidth": 0.7, "zorder": 1}
     for line, style in zip(named + others, styles + [grey] * len(others), strict=True):
@@ -97,6 +100,7 @@ def _draw_panel(row: SubFigure, panel: Panel) -> None:
 
     row.suptitle(_title(panel), fontsize=11, fontweight="bold")
     by_steps.set_ylabel("Return per agent" if panel.metric == "return" else _plain(panel.metric))
+    by_steps.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 2.5, 5, 10]))
     by_steps.set_xlabel("Environment steps")
     by_steps.xaxis.set_major_formatter(FuncFormatter(_steps_text))
     by_time.set_xlabel(f"Training time ({unit})")
@@ -106,9 +110,6 @@ def _draw_panel(row: SubFigure, panel: Panel) -> None:
     handles = [Line2D([], [], **style) for style in styles + [grey] * bool(others)]
     labels = _legend(panel)
     row.legend(handles, labels, loc="outside lower center", ncols=_columns(labels))
-
-
-_TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
 def _draw_line(

@@ -53,8 +53,8 @@ def arrange(runs: Sequence[Run], metric: str) -> tuple[list[Panel], list[str]]:
     panels, notes = [], list[str]()
     for environment in sorted(environments, key=_natural):
         lines = _lines(environments[environment], notes)
-        groups = dict.fromkeys(g for line in lines for g in _groups(line, metric)) or [""]
-        for group in groups:
+        groups = list(dict.fromkeys(group for line in lines for group in _groups(line, metric)))
+        for group in groups or [""]:
             shown = [x for x in lines if group in (_groups(x, metric) or [group])]
             panels.append(Panel(environment, metric, group, shown))
     return panels, notes
@@ -62,8 +62,9 @@ def arrange(runs: Sequence[Run], metric: str) -> tuple[list[Panel], list[str]]:
 
 def _groups(line: Line, metric: str) -> list[str]:
     """An evaluation that fixes one agent makes groups that the training did not have."""
-    scored = [run.score.returns for run in line.runs if run.score and metric in RETURNS]
-    return [group for groups in [*(run.series for run in line.runs), *scored] for group in groups]
+    scores = [run.score for run in line.runs if run.score and metric in RETURNS]
+    logged = [group for run in line.runs for group in run.series]
+    return logged + [group for score in scores for group in score.returns]
 
 
 def _environment(run: Run) -> str:

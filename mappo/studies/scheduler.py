@@ -66,7 +66,7 @@ class Child:
 
 def run_jobs(jobs: Sequence[Job], shares: Sequence[Share], view: SweepView) -> dict[int, int]:
     """The exit code of each job that failed, by its index. No child outlives this call."""
-    waiting, failed = deque(enumerate(jobs)), {}
+    waiting, failed = deque(enumerate(jobs)), dict[int, int]()
     running: dict[int, tuple[int, Child]] = {}  # by share
     try:
         while waiting or running:
