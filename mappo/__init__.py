@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from mappo.callbacks import Callback
     from mappo.config import Config
     from mappo.errors import MappoError, MappoWarning, RunError, UsageError
+    from mappo.evaluation import evaluate
+    from mappo.export import export_onnx
     from mappo.models.inputs import ActorSpec, CriticInputs, CriticSpec, Inputs
     from mappo.models.memory import Memory
     from mappo.policy import Policy
@@ -42,6 +44,8 @@ __all__ = [
     "Trainer",
     "UsageError",
     "View",
+    "evaluate",
+    "export_onnx",
     "flatten",
 ]
 
@@ -50,6 +54,8 @@ _MODULES = {
     "callbacks": ("Callback",),
     "config": ("Config",),
     "errors": ("MappoError", "MappoWarning", "RunError", "UsageError"),
+    "evaluation": ("evaluate",),
+    "export": ("export_onnx",),
     "models.inputs": ("ActorSpec", "CriticInputs", "CriticSpec", "Inputs"),
     "models.memory": ("Memory",),
     "policy": ("Policy",),

@@ -20,7 +20,7 @@ class Evaluator:
     def check_video(self, policy: Policy) -> None:
         """Find out now that the environment cannot draw, and not at the first evaluation."""
         frames = self._match.frames(policy, self._keys.sample, self._seed)
-        with closing(frames):  # type: ignore[type-var]
+        with closing(frames):
             next(frames)
 
     def due(self, steps_before: int, steps: int, last: bool) -> bool:

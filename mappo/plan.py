@@ -156,7 +156,9 @@ def _agent_id(config: Config, spec: EnvSpec, own_actor: bool) -> dict[str, tuple
         return {}
     largest = max(len(group.agents) for group in groups)
     wanted = 1 < largest <= FEW_AGENTS and not anonymous and not own_actor
-    return {"model.agent_id": (wanted, f"the largest group has {largest} slots")}
+    return {
+        "model.agent_id": (wanted, f"the largest group has {largest} slot{'s' * (largest > 1)}")
+    }
 
 
 def _bytes_per_step(config: Config, spec: EnvSpec) -> tuple[int, int]:

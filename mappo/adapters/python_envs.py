@@ -49,6 +49,8 @@ class PythonEnvs:
 
         self._host = torch.from_numpy(memory)
         self._device = self._host.to(device)  # on a CPU, the very same memory
+        # Workers' memory cannot be pinned, so it goes to a GPU through a buffer that is.
+        self._pinned = self._host.pin_memory() if device.type == "cuda" else self._host
         self._spans = {name: plan.span(name) for name in {key[0] for key in plan.places}}
         self._tensors: dict[Key, Tensor] = {
             key: self._device[x.start : x.stop].view(getattr(torch, x.dtype.name)).view(x.shape)
@@ -70,7 +72,8 @@ class PythonEnvs:
         for group, path, tensor in self._actions:
             tensor.copy_(tree_get(actions[group], path).detach())
         if self._device is not self._host:
-            self._host[self._spans["actions"]] = self._device[self._spans["actions"]]
+            span = self._spans["actions"]
+            self._host[span] = self._pinned[span].copy_(self._device[span])
         self._warn(self._shards.step())
         self._deliver("view", "outcome", "notes")
         if not self._arrays["outcome", "flags"][TRUNCATED].any():
@@ -94,7 +97,11 @@ class PythonEnvs:
                 if floats.size and not np.isfinite(floats).all():
                     raise self._name_non_finite(section)
             if self._device is not self._host:
-                self._device[self._spans[section]] = self._host[self._spans[section]]
+                # The next step waits for its actions before it writes this buffer again.
+                span = self._spans[section]
+                self._device[span].copy_(
+                    self._pinned[span].copy_(self._host[span]), non_blocking=True
+                )
 
     def _name_non_finite(self, section: str) -> MappoError:
         key, array = next(

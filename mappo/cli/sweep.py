@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mappo.cli.report import tables_text
-from mappo.cli.terminal import Parser, complain, say, table
-from mappo.cli.train import _program
+from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import parse_overrides
 from mappo.errors import RunError, UsageError
 from mappo.run.signals import Terminated, sigterm_raises
@@ -114,7 +113,7 @@ def _close(sweep: Sweep) -> None:
         panels, notes = arrange(runs, "return")
         tables = [tabulate(panel) for panel in panels]
         say(f"\n{tables_text(tables, definitions(tables) + notes)}")
-        report = f"{_program('mappo')} report {shlex.quote(str(sweep.folder))}"
+        report = f"{program('mappo')} report {shlex.quote(str(sweep.folder))}"
         say(f"\nSaved in {sweep.folder}. Next:\n  {report}  # curves, Markdown and CSV")
 
 

@@ -1,8 +1,12 @@
 """Reading arguments and printing."""
 
 import argparse
+import os
+import shlex
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from mappo.errors import UsageError
@@ -40,3 +44,15 @@ def table(rows: Iterable[Sequence[object]], indent: int = 2) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     return "\n".join(" " * indent + line for line in lines)
+
+
+def program(name: str) -> str:
+    """A command as it can be typed here, also when the virtual environment is not activated."""
+    beside = Path(sys.executable).with_name(name)
+    if not beside.exists():
+        return name if shutil.which(name) else f"python -m {name}"
+    if (found := shutil.which(name)) and beside.samefile(found):
+        return name
+    return shlex.quote(
+        os.path.relpath(beside) if beside.is_relative_to(Path.cwd()) else str(beside)
+    )

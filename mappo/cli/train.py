@@ -1,18 +1,14 @@
 """`mappo train`."""
 
-import os
 import random
 import secrets
 import shlex
-import shutil
 import signal
-import sys
 import traceback
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mappo.cli.terminal import Parser, complain, say, table
+from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import Config, key_help, parse_overrides, presets
 from mappo.errors import RunError
 from mappo.run.signals import Terminated, sigterm_raises
@@ -89,7 +85,7 @@ def _train(trainer: "Trainer", rank: int) -> None:
             trainer.train()
         except BaseException:
             if not rank and (saved := checkpoints.saved_steps(path)):
-                resume = f"{_program('mappo')} train --resume {shlex.quote(str(path))}"
+                resume = f"{program('mappo')} train --resume {shlex.quote(str(path))}"
                 complain(f"Stopped, with a checkpoint at {saved:,} steps. To go on:\n  {resume}")
             raise
     if not rank:
@@ -115,26 +111,14 @@ def _closing(trainer: "Trainer", steps_before: int) -> str:
     )
     if counters.env_steps == steps_before:
         done = f"This run already has its {counters.env_steps:,} steps."
-    mappo, model = _program("mappo"), trainer.config.model
+    mappo, model = program("mappo"), trainer.config.model
     trust = " --trust" if model.encoder or model.actor else ""
     commands = [
         (f"{mappo} eval {run}{trust}", "# score the policy; --video out.gif shows it"),
-        (f"{_program('tensorboard')} --logdir {run}", "# see the curves"),
+        (f"{program('tensorboard')} --logdir {run}", "# see the curves"),
         (f"{mappo} train --resume {run} steps={2 * trainer.config.steps}", "# train on"),
     ]
     return f"\n{done}\nSaved in {trainer.run_dir}. Next:\n{table(commands)}"
-
-
-def _program(name: str) -> str:
-    """A command as it can be typed here, also when the virtual environment is not activated."""
-    beside = Path(sys.executable).with_name(name)
-    if not beside.exists():
-        return name if shutil.which(name) else f"python -m {name}"
-    if (found := shutil.which(name)) and beside.samefile(found):
-        return name
-    return shlex.quote(
-        os.path.relpath(beside) if beside.is_relative_to(Path.cwd()) else str(beside)
-    )
 
 
 def _seed_globals(seed: int) -> None:

@@ -45,6 +45,10 @@ class Featurizer(nn.Module):
         self.register_buffer("offsets", edges[:-1] - starts, persistent=False)
         self.register_buffer("lowest", edges[:-1].clone(), persistent=False)
         self.register_buffer("highest", edges[1:] - 1, persistent=False)
+        for index, leaf in enumerate(self.leaves):
+            if len(set(leaf.starts)) > 1:
+                blank = torch.tensor(leaf.starts, dtype=leaf.dtype).view(leaf.shape)
+                self.register_buffer(f"starts_{index}", blank, persistent=False)
 
     def forward(self, tree: Tree, observed: Tensor) -> Tensor:
         """`[..., width]` for `observed [...]`, and zeros where that is false."""
@@ -65,12 +69,11 @@ class Featurizer(nn.Module):
     def blank_absent(self, tree: Tree, observed: Tensor) -> Tree:
         """The tree with harmless values where it is not observed: NaN times zero is NaN."""
         parts = []
-        for leaf in self.leaves:
+        for index, leaf in enumerate(self.leaves):
             value = tree_get(tree, leaf.path)
             absent = ~observed.reshape(*observed.shape, *[1] * len(leaf.shape))
             if len(set(leaf.starts)) > 1:
-                starts = torch.as_tensor(leaf.space.start).to(value)
-                parts.append(torch.where(absent, starts, value))
+                parts.append(torch.where(absent, self.get_buffer(f"starts_{index}"), value))
             else:
                 parts.append(value.masked_fill(absent, leaf.starts[0] if leaf.starts else 0))
         return nest(self.space, parts)

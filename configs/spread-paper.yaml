@@ -1,0 +1,28 @@
+# simple_spread with the recipe of the MAPPO paper (Yu et al. 2022), feed-forward.
+env:
+  id: mappo/spread
+  reward: team
+steps: 3_000_000
+rollout: {envs: 128, length: 25}
+model:
+  hidden: [64, 64]
+  activation: tanh
+  layer_norm: true
+  input_norm: true
+  normalize_observations: false
+  agent_id: false
+  chunk: 10 # for model.memory=gru, the paper's recurrent variant
+critic: {input: observations}
+ppo:
+  optimizer: adam
+  lr: 7e-4
+  lr_schedule: constant
+  gamma: 0.99
+  gae_lambda: 0.95
+  epochs: 10
+  minibatches: 1
+  clip: 0.2
+  entropy: 0.01
+  value_clip: 0.2
+  huber_delta: 10
+  max_grad_norm: 10

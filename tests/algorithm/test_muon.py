@@ -1,0 +1,49 @@
+from copy import deepcopy
+from math import nan
+
+import pytest
+import torch
+from torch import nn
+
+from mappo.algorithm import muon
+from mappo.algorithm.optimizer import Optimizer
+from tests.algorithm.training import weights
+
+
+@pytest.mark.parametrize("shape", [(12, 40), (40, 12), (16, 16)])
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_it_keeps_the_singular_vectors_and_levels_the_values(shape, scale):
+    torch.manual_seed(0)
+    u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    values = torch.logspace(0, -1.5, min(shape))
+    inner = u.T @ muon.orthogonalized(scale * u * values @ v) @ v.T
+    torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
+    assert 0.65 < inner.diag().min() <= inner.diag().max() < 1.25
+
+
+def test_matrices_follow_their_momentum_and_the_rest_follows_adam():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(4, 10, 3), nn.Flatten(), nn.Tanh(), nn.Linear(10, 2))
+    start, twin, x = deepcopy(model), deepcopy(model), torch.randn(30, 4, 3)
+    for module in (model, twin):
+        optimizer = Optimizer(module.parameters(), 1e-5, None, with_muon=module is model)
+        optimizer.accumulate(module(x).square().sum(), torch.tensor(30.0))
+        optimizer.step(0.01)
+    start(x).square().sum().backward()
+    direction = muon.orthogonalized(start[0].weight.grad.flatten(1))
+    change = (model[0].weight - start[0].weight).flatten(1)
+    torch.testing.assert_close(change, -0.01 * 0.5 * 12**0.5 * direction, atol=1e-5, rtol=0)
+    assert torch.equal(model[0].bias, twin[0].bias)
+    assert torch.equal(weights(model[3]), weights(twin[3]))
+
+
+@pytest.mark.parametrize(("factor", "rows"), [(0, 0.0), (nan, 4.0)])
+def test_momentum_does_not_move_a_skipped_step(factor, rows):
+    model = nn.Linear(12, 12)
+    optimizer, x = Optimizer(model.parameters(), 1e-5, 10, with_muon=True), torch.randn(4, 12)
+    optimizer.accumulate(model(x).sum(), torch.tensor(4.0))
+    optimizer.step(0.1)
+    before = weights(model)
+    optimizer.accumulate(model(x).sum() * factor, torch.tensor(rows))
+    optimizer.step(0.1)
+    assert torch.equal(weights(model), before)
