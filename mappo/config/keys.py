@@ -95,10 +95,10 @@ class CriticKeys(Section):
 
 
 class PPOKeys(Section):
-    optimizer: Literal["adam", "muon"] = key(
-        "adam", "muon orthogonalises the steps of weight matrices, and leaves the rest to Adam"
+    optimizer: Literal["muon", "adam"] = key(
+        "muon", "muon orthogonalises the steps of weight matrices, and leaves the rest to Adam"
     )
-    lr: Positive = key(1e-3, "The learning rate at the start")
+    lr: Positive = key(3e-3, "The learning rate at the start")
     critic_lr: Positive | None = key(None, "The critic's learning rate; null takes ppo.lr")
     lr_schedule: Literal["linear", "cosine", "constant"] = key(
         "linear", "How the learning rate falls over schedule_steps"
@@ -107,7 +107,7 @@ class PPOKeys(Section):
         0.02, "The share of the learning rate that is left when its schedule ends"
     )
     gamma: Fraction = key(0.99, "Discount per decision")
-    gae_lambda: Fraction = key(0.9, "GAE's trade of bias (0) against variance (1)")
+    gae_lambda: Fraction = key(0.95, "GAE's trade of bias (0) against variance (1)")
     epochs: Count = key(4, "Passes over each rollout")
     minibatches: Count = key(4, "Optimiser steps per epoch")
     clip: Positive = key(0.2, "How far the probability ratio may move from 1")
