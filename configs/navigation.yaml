@@ -4,4 +4,4 @@ env:
 steps: 200_000
 rollout: {envs: 128, length: 25}
 model: {agent_id: false}
-ppo: {optimizer: muon, lr: 3e-3, gamma: 0.9, gae_lambda: 0.8, entropy: 0}
+ppo: {gamma: 0.9, gae_lambda: 0.8, entropy: 0}

@@ -4,4 +4,3 @@ env:
 steps: 100_000
 rollout: {envs: 128, length: 20}
 model: {memory: gru, chunk: 10}
-ppo: {optimizer: muon, lr: 3e-3}

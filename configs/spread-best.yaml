@@ -5,7 +5,6 @@ steps: 10_000_000
 rollout: {envs: 1024, length: 25}
 model: {agent_id: false, hidden: [128, 128]}
 ppo:
-  optimizer: muon
   lr: 5e-3
   gamma: 0.95
   gae_lambda: 0.8

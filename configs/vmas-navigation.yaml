@@ -5,4 +5,4 @@ env:
 steps: 500_000
 rollout: {envs: 256, length: 25}
 model: {agent_id: false}
-ppo: {optimizer: muon, lr: 3e-3, gamma: 0.95, gae_lambda: 0.8, entropy: 0}
+ppo: {gamma: 0.95, gae_lambda: 0.8, entropy: 0}

@@ -123,7 +123,7 @@ class Learner:
         old, advantage = targets.old, targets.advantage
         inputs = replace(block.inputs.groups[name], action=None)  # that is for the critic alone
         distribution, _ = policy(inputs, block.actor_memory[name])
-        log_prob, entropy = distribution.log_prob(old.action), distribution.entropy()
+        log_prob, entropy = distribution.log_prob_and_entropy(old.action)
         log_ratio = hardtanh(log_prob - old.log_prob, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
         surrogate = losses.policy_loss(log_ratio, advantage, self.keys.clip)
         loss, kl = surrogate + -rates.entropy * entropy, None

@@ -36,11 +36,7 @@ class Optimizer:
             part.view(p.shape)
             for part, p in zip(self._change.split(sizes), self.parameters, strict=True)
         ]
-        self._matrices = [  # momentum and change
-            (momentum.view(len(change), -1), change.view(len(change), -1))
-            for momentum, change in zip(self.mean.split(sizes), self._changes, strict=True)
-            if with_muon and muon.suits(change)
-        ]
+        self._stacks = muon.stacks(self.mean.split(sizes), self._changes) if with_muon else []
         self.steps = torch.zeros((), dtype=torch.long, device=device)
         self._poison = torch.zeros((), device=device)  # NaN once anything was not finite
 
@@ -81,10 +77,8 @@ class Optimizer:
             found_inf=(~go).float(),
             **_ADAM,  # type: ignore[arg-type]
         )
-        rate = go * lr if self._matrices else 0
-        for momentum, change in self._matrices:
-            size = -muon.STEP_SIZE * max(change.shape) ** 0.5
-            torch.mul(muon.orthogonalized(momentum), rate * size, out=change)
+        for stack in self._stacks:
+            stack.write_changes(go * lr)
         if self.parameters:
             torch._foreach_add_(self.parameters, self._changes)
         self._sums.zero_()

@@ -1,10 +1,13 @@
 """The joint distribution over all parts of an action: one log-probability, so one PPO ratio."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import log, pi
 
 import torch
 from torch import Tensor
+
+from mappo.models import categorical
 
 ILLEGAL = -1e9  # finite, so that 0 x log 0 is 0 and an all-false mask makes no NaN
 _LOG_SQRT_2PI = 0.5 * log(2 * pi)
@@ -40,42 +43,38 @@ class Distribution:
         # A softmax over a short last axis does not vectorise, so the choices go in front.
         logits = logits.movedim(-1, 0)
         blocks = logits.split(widths) if len(runs) > 1 else [logits] * len(runs)
-        self.log_probs = [  # [count, size, ...] each
-            block.unflatten(0, run).log_softmax(1) for block, run in zip(blocks, runs, strict=True)
-        ]
+        self._logits = [block.unflatten(0, run) for block, run in zip(blocks, runs, strict=True)]
+
+    @property
+    def log_probs(self) -> list[Tensor]:
+        """`[count, size, ...]` for each run."""
+        return [logits.log_softmax(1) for logits in self._logits]
 
     def sample(self, generator: torch.Generator | None) -> Action:
         scores = []
-        for log_probs in self.log_probs:  # Gumbel's trick, which cannot round to an illegal choice
-            noise = torch.empty_like(log_probs).uniform_(1e-20, 1, generator=generator)
-            scores.append(log_probs - noise.log_().neg_().log_())
+        for logits in self._logits:  # Gumbel's trick, which cannot round to an illegal choice
+            noise = logits.new_empty(logits.shape).uniform_(1e-20, 1, generator=generator)
+            scores.append(logits - noise.log_().neg_().log_())
         if self.mean is None or self.log_std is None:
             return Action(_best(scores), None)
         noise = self.mean.new_empty(self.mean.shape).normal_(generator=generator)
         return Action(_best(scores), torch.addcmul(self.mean, noise, self.log_std.exp()))
 
     def mode(self) -> Action:
-        return Action(_best(self.log_probs), self.mean)
+        return Action(_best(self._logits), self.mean)
 
     def log_prob(self, action: Action) -> Tensor:
-        terms = []
-        if action.discrete is not None:
-            chosen = action.discrete.movedim(-1, 0).unsqueeze(1)
-            counts = [len(log_probs) for log_probs in self.log_probs]
-            parts = chosen.split(counts) if len(counts) > 1 else [chosen]
-            for log_probs, index in zip(self.log_probs, parts, strict=True):
-                each = log_probs.gather(1, index)
-                terms.append(each.sum((0, 1)) if len(each) > 1 else each.squeeze((0, 1)))
-        if self.mean is not None and self.log_std is not None and action.continuous is not None:
-            z = (action.continuous - self.mean) * (-self.log_std).exp()
-            terms.append(-0.5 * z.square().sum(-1) - (self.log_std + _LOG_SQRT_2PI).sum())
-        return sum(terms[1:], terms[0])
+        pairs = zip(self.log_probs, self._chosen(action), strict=True)
+        return _total([p.gather(1, i).sum((0, 1)) for p, i in pairs], self._box_log_prob(action))
 
     def entropy(self) -> Tensor:
-        terms = [-(p.exp() * p).sum((0, 1)) for p in self.log_probs]
-        if self.log_std is not None:
-            terms.append((self.log_std + 0.5 + _LOG_SQRT_2PI).sum().expand(self.outputs.shape[:-1]))
-        return sum(terms[1:], terms[0])
+        return _total([-(p.exp() * p).sum((0, 1)) for p in self.log_probs], self._box_entropy())
+
+    def log_prob_and_entropy(self, action: Action) -> tuple[Tensor, Tensor]:
+        """Both at once, which is quicker to differentiate."""
+        pairs = list(map(categorical.log_prob_and_entropy, self._logits, self._chosen(action)))
+        log_prob = _total([log_prob for log_prob, _ in pairs], self._box_log_prob(action))
+        return log_prob, _total([entropy for _, entropy in pairs], self._box_entropy())
 
     def kl(self, new: "Distribution") -> Tensor:
         """KL(self || new), exactly."""
@@ -86,7 +85,30 @@ class Distribution:
             spread = (2 * self.log_std).exp() + (self.mean - new.mean).square()
             gaussian = new.log_std - self.log_std + 0.5 * spread / (2 * new.log_std).exp() - 0.5
             terms.append(gaussian.sum(-1))
-        return sum(terms[1:], terms[0])
+        return _total(terms, None)
+
+    def _chosen(self, action: Action) -> Sequence[Tensor]:
+        """`[count, 1, ...]` for each run."""
+        if action.discrete is None:
+            return []
+        chosen = action.discrete.movedim(-1, 0).unsqueeze(1)
+        return chosen.split([len(x) for x in self._logits]) if len(self._logits) > 1 else [chosen]
+
+    def _box_log_prob(self, action: Action) -> Tensor | None:
+        if self.mean is None or self.log_std is None or action.continuous is None:
+            return None
+        z = (action.continuous - self.mean) * (-self.log_std).exp()
+        return -0.5 * z.square().sum(-1) - (self.log_std + _LOG_SQRT_2PI).sum()
+
+    def _box_entropy(self) -> Tensor | None:
+        if self.log_std is None:
+            return None
+        return (self.log_std + 0.5 + _LOG_SQRT_2PI).sum().expand(self.outputs.shape[:-1])
+
+
+def _total(terms: list[Tensor], last: Tensor | None) -> Tensor:
+    terms = terms if last is None else [*terms, last]
+    return sum(terms[1:], terms[0])
 
 
 def _best(scores: list[Tensor]) -> Tensor | None:

@@ -10,31 +10,34 @@ from mappo.algorithm.optimizer import Optimizer
 from tests.algorithm.training import weights
 
 
-@pytest.mark.parametrize("shape", [(12, 40), (40, 12), (16, 16)])
+@pytest.mark.parametrize("shape", [(12, 40), (16, 16)])
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_it_keeps_the_singular_vectors_and_levels_the_values(shape, scale):
     torch.manual_seed(0)
     u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     values = torch.logspace(0, -1.5, min(shape))
-    inner = u.T @ muon.orthogonalized(scale * u * values @ v) @ v.T
+    inner = u.T @ muon.orthogonalized((scale * u * values @ v)[None])[0] @ v.T
     torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
     assert 0.65 < inner.diag().min() <= inner.diag().max() < 1.25
 
 
 def test_matrices_follow_their_momentum_and_the_rest_follows_adam():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv1d(4, 10, 3), nn.Flatten(), nn.Tanh(), nn.Linear(10, 2))
+    layers = [nn.Conv1d(4, 10, 3), nn.Flatten(), nn.Linear(10, 20), nn.Tanh(), nn.Linear(20, 2)]
+    model = nn.Sequential(*layers)
     start, twin, x = deepcopy(model), deepcopy(model), torch.randn(30, 4, 3)
     for module in (model, twin):
         optimizer = Optimizer(module.parameters(), 1e-5, None, with_muon=module is model)
         optimizer.accumulate(module(x).square().sum(), torch.tensor(30.0))
         optimizer.step(0.01)
     start(x).square().sum().backward()
-    direction = muon.orthogonalized(start[0].weight.grad.flatten(1))
-    change = (model[0].weight - start[0].weight).flatten(1)
-    torch.testing.assert_close(change, -0.01 * 0.5 * 12**0.5 * direction, atol=1e-5, rtol=0)
+    for index, long_side in ((0, 12), (2, 20)):  # one wide and one tall, padded to one stack
+        direction = muon.orthogonalized(start[index].weight.grad.flatten(1)[None])[0]
+        change = (model[index].weight - start[index].weight).flatten(1)
+        expected = -0.01 * 0.5 * long_side**0.5 * direction
+        torch.testing.assert_close(change, expected, atol=1e-5, rtol=0)
     assert torch.equal(model[0].bias, twin[0].bias)
-    assert torch.equal(weights(model[3]), weights(twin[3]))
+    assert torch.equal(weights(model[4]), weights(twin[4]))
 
 
 @pytest.mark.parametrize(("factor", "rows"), [(0, 0.0), (nan, 4.0)])
