@@ -15,7 +15,7 @@ def find_mask(observation: Any, info: Any) -> Any:
     """The mask in an agent's observation, or else the one in its info, or None."""
     if isinstance(observation, dict) and (mask := observation.get("action_mask")) is not None:
         return mask
-    return info.get("action_mask") if info and isinstance(info, Mapping) else None
+    return info.get("action_mask") if isinstance(info, Mapping) else None
 
 
 class MaskReader:
@@ -64,6 +64,11 @@ def random_action(space: Space, mask: np.ndarray | None, rng: np.random.Generato
             used += size
         arrays.append(np.reshape(picks, field.shape) + getattr(leaf, "start", 0))
     return value_builder(space, map(np.asarray, arrays))(())
+
+
+def idle_action(space: Space) -> Any:
+    """Some valid action, always the same, for an agent that has finished but must be given one."""
+    return random_action(space, None, np.random.default_rng(0))
 
 
 def _sizes(space: Space) -> list[int]:

@@ -10,6 +10,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from mappo.adapters.games.report import Game, Report
+from mappo.adapters.games.rllib import natural_order
 from mappo.adapters.masks import MaskReader, find_mask, random_action
 from mappo.adapters.recorder import moment
 from mappo.adapters.state import working_state_space
@@ -20,8 +21,12 @@ from mappo.spaces import choices
 from mappo.spec import AgentID, EnvSpec, GroupSpec
 
 STEPS = 4
-# Where agents are not listed, the kinds that join later can only be found by playing.
+# Where agents are not listed, those that join later can only be found by playing.
 UNLISTED_EPISODES, UNLISTED_STEPS = 3, 100
+UNLISTED = (
+    "The environment does not list its possible_agents, and they differ between episodes. List "
+    "them, or set env.capacity to the most agents of one kind that can be there at once."
+)
 
 
 @dataclass(frozen=True)
@@ -35,22 +40,25 @@ def probe(game: Game, capacity: int | None) -> Findings:
     report = game.reset(0)
     state_space = working_state_space(game.env)
     roster = game.roster()
-    if not roster and capacity is None:
-        raise UsageError(
-            "The environment does not list its possible_agents. List them, or set env.capacity "
-            "to the most agents of one kind that can be there at once."
-        )
     trial = _Trial(game, by_kind=capacity is not None)
     for agent in roster:
         trial.meet(agent)
     auto_groups(trial.spaces)  # refuses unusable spaces before anything is drawn from them
-    trial.play(report, STEPS if capacity is None else UNLISTED_STEPS)
-    for seed in range(1, UNLISTED_EPISODES if capacity is not None else 0):
-        trial.play(game.reset(seed), UNLISTED_STEPS)
+    if roster and capacity is None:
+        trial.play(report, STEPS)
+    else:
+        trial.play(report, UNLISTED_STEPS)
+        for seed in range(1, UNLISTED_EPISODES):
+            known = len(trial.spaces)
+            trial.play(game.reset(seed), UNLISTED_STEPS)
+        if capacity is None and not 0 < known == len(trial.spaces):
+            raise UsageError(UNLISTED)
 
     spaces = trial.spaces
     if capacity is not None:
         spaces = {f"{kind}_{i}": pair for kind, pair in spaces.items() for i in range(capacity)}
+    elif not roster:
+        spaces = {agent: spaces[agent] for agent in sorted(spaces, key=natural_order)}
     groups = {
         name: replace(group, masked=trial.is_masked(group), anonymous=capacity is not None)
         for name, group in auto_groups(spaces).items()
@@ -82,6 +90,10 @@ class _Trial:
 
     def play(self, report: Report, steps: int) -> None:
         for step in range(steps):
+            for agent in report.alive:
+                if self._key(agent) not in self.spaces:
+                    auto_groups({agent: self._game.spaces(agent)})
+                    self.meet(agent)
             movers = [a for a in report.alive if report.movers is None or a in report.movers]
             if not movers:
                 return
@@ -105,8 +117,6 @@ class _Trial:
         return bool(choices(group.action_space)) and (declared or self._saw_mask)
 
     def _act(self, agent: AgentID, report: Report) -> Any:
-        if self._key(agent) not in self.spaces:
-            auto_groups({agent: self._game.spaces(agent)})
         observation_space, action_space = self.meet(agent)
         observation = report.observations.get(agent)
         for part in fields(observation_space, "observation") if observation is not None else ():
@@ -121,4 +131,11 @@ class _Trial:
         return random_action(action_space, mask, self._rng)
 
     def _key(self, agent: AgentID) -> AgentID:
-        return stem(agent) if self._by_kind else agent
+        return stem(agent) if self._by_kind else _plain_id(agent)
+
+
+def _plain_id(agent: Any) -> Any:
+    """An equal id without NumPy's types, which a run's files cannot hold."""
+    if type(agent) is tuple:
+        return tuple(map(_plain_id, agent))
+    return agent.item() if isinstance(agent, np.generic) else agent

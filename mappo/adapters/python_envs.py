@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor
 
-from mappo.adapters.arrays import TRUNCATED, Key, Plan, view_rows
+from mappo.adapters.arrays import OBSERVED, TRUNCATED, Key, Plan, view_rows
 from mappo.adapters.pool import Pool
 from mappo.adapters.recorder import moment
 from mappo.adapters.shard import Recipe, Shard
-from mappo.adapters.values import not_finite
+from mappo.adapters.values import fields, not_finite
 from mappo.errors import MappoError, MappoWarning
 from mappo.spaces import leaves, nest
 from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
@@ -46,6 +47,12 @@ class PythonEnvs:
             for section in ("view", "final", "outcome")
         }
         self._warned: set[str] = set()
+        self._categories = [
+            (group, part)
+            for group in layout.groups
+            for part in fields(group.observation_space, "observation")
+            if isinstance(part.space, Discrete | MultiDiscrete)
+        ]
 
         self._host = torch.from_numpy(memory)
         self._device = self._host.to(device)  # on a CPU, the very same memory
@@ -76,6 +83,7 @@ class PythonEnvs:
             self._host[span] = self._pinned[span].copy_(self._device[span])
         self._warn(self._shards.step())
         self._deliver("view", "outcome", "notes")
+        self._check_categories()
         if not self._arrays["outcome", "flags"][TRUNCATED].any():
             return self._plain_step
         unchanged = np.flatnonzero(~self._arrays["notes", "has_final"])
@@ -102,6 +110,24 @@ class PythonEnvs:
                 self._device[span].copy_(
                     self._pinned[span].copy_(self._host[span]), non_blocking=True
                 )
+
+    def _check_categories(self) -> None:
+        """Warn of a value that has no place in its one-hot encoding."""
+        for group, part in () if "category" in self._warned else self._categories:
+            space = part.space
+            values = self._arrays["view", "observation", group.name, part.path]
+            count = space.n if isinstance(space, Discrete) else space.nvec
+            outside = (values < space.start) | (values >= space.start + count)
+            if not outside.any():
+                continue
+            outside[~self._arrays["view", "flags"][OBSERVED][:, group.columns]] = False
+            for place in np.argwhere(outside)[:1]:
+                message = (
+                    f"agent {group.agents[place[1]]!r}, {part.name}: environment {place[0]} "
+                    f"returned {values[tuple(place)]}, which is outside {space} and is taken as "
+                    "the nearest value inside. Widen the space."
+                )
+                self._warn({"category": message})
 
     def _name_non_finite(self, section: str) -> MappoError:
         key, array = next(

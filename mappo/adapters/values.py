@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -69,7 +68,7 @@ class Field:
         if array is None:
             raise self._misfit(f"numbers of shape {self.shape}", f"{value!r:.60}")
         if array.shape != self.shape:
-            if not array.size == prod(self.shape) == 1:
+            if array.squeeze().shape != tuple(side for side in self.shape if side != 1):
                 raise self._misfit(f"shape {self.shape}", str(array.shape))
             array = array.reshape(self.shape)
         if array.dtype.kind == "f" and self.dtype.kind != "f":

@@ -180,8 +180,6 @@ def test_capacity_hands_a_freed_slot_to_the_next_arrival():
     assert row(steps[1].outcomes, "reward") == [3, 2]
     with pytest.raises(RunError, match=r"'agent_1' joined environment 0.*env.capacity"):
         run(make, 2, capacity=1)
-    with pytest.raises(UsageError, match=r"possible_agents.*env.capacity"):
-        source_of(make)
 
 
 def test_kinds_whose_spaces_change_between_episodes_are_refused():

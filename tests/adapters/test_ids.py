@@ -28,9 +28,9 @@ def test_ids_are_found(env, api):
     assert source_of(env).api == api
 
 
-class OldGym(envs.Echo):
+class Terse(envs.Echo):
     def step(self, action):
-        return action, 0.0, False, {}
+        return action, 0.0, False
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ class OldGym(envs.Echo):
         (envs.Counting(), {}, "is an environment, but mappo needs to make many"),
         (lambda: None, {}, "returned a NoneType"),
         (lambda: gymnasium.make_vec("CartPole-v1", 2), {}, "vector environment"),
-        (OldGym, {}, r"step\(\) returned 4 values"),
+        (Terse, {}, r"step\(\) returned 3 values"),
         ("butterfly/knights_archers_zombies", {"obs_method": "vector-sequence"}, "Sequence"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

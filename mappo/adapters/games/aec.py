@@ -1,9 +1,13 @@
 """PettingZoo's AEC API: one tick is one agent's move."""
 
+from collections.abc import Collection
 from typing import Any
 
 from gymnasium import Space
 
+from mappo.adapters.games import dialects
+from mappo.adapters.games.dialects import agent_space
+from mappo.adapters.games.ledger import Ledger
 from mappo.adapters.games.report import Report
 from mappo.errors import RunError
 
@@ -16,35 +20,54 @@ class AECGame:
 
     def __init__(self, env: Any) -> None:
         self.env = env
+        self._alive: list[Any] = []
         self._owed: dict[Any, Any] = {}  # paid by the reset, and reported with the first move
+        self._ledger = Ledger()
 
     def roster(self) -> list[Any]:
-        return list(getattr(self.env, "possible_agents", None) or ())
+        return dialects.possible_agents(self.env)
 
     def spaces(self, agent: Any) -> tuple[Space, Space]:
-        return self.env.observation_space(agent), self.env.action_space(agent)
+        return agent_space(self.env, "observation", agent), agent_space(self.env, "action", agent)
 
     def reset(self, seed: int) -> Report:
-        self.env.reset(seed=seed)
-        paid = getattr(self.env, "_cumulative_rewards", {})
-        self._owed = {agent: reward for agent, reward in paid.items() if reward}
-        return self._report({})
+        dialects.seeded_reset(self.env, seed)
+        self._alive = []
+        self._ledger.clear()
+        self._owed = {agent: reward for agent, reward in self._told().items() if reward}
+        report = self._report({})
+        # The first mover has been told its share, so it is not due again on its next turn.
+        self._ledger.settle(dict(self._owed), self._told(report.movers), ())
+        return report
 
     def step(self, actions: dict[Any, Any]) -> Report:
         (action,) = actions.values()
         self.env.step(action)
         rewards = dict(self.env.rewards)  # now, because a dead step clears them
+        before, told = self._alive, self._told()
+        report = self._report(rewards)
+        leaving = [agent for agent in before if agent not in self._alive]
+        due = [*leaving, *(agent for agent in report.movers or () if agent in self._alive)]
+        self._ledger.settle(rewards, {a: told[a] for a in due if a in told}, leaving)
         while self._owed:
             agent, reward = self._owed.popitem()
             rewards[agent] = rewards.get(agent, 0) + reward
-        return self._report(rewards)
+        return report
+
+    def _told(self, agents: Collection[Any] | None = None) -> dict[Any, Any]:
+        """The rewards that `last()` would give these agents, or each."""
+        told = getattr(self.env, "_cumulative_rewards", {})
+        return dict(told) if agents is None else {a: told[a] for a in agents if a in told}
 
     def _report(self, rewards: dict[Any, Any]) -> Report:
         env = self.env
         agents, terminations, truncations = env.agents, env.terminations, env.truncations
         finished = [a for a in agents if terminations.get(a) or truncations.get(a)]
-        truncated = [a for a in finished if not terminations.get(a)]
         alive = [a for a in agents if a not in finished]
+        # Some drop an agent from `agents` at once, with no dead step.
+        finished += [a for a in self._alive if truncations.get(a) and a not in agents]
+        truncated = [a for a in finished if not terminations.get(a)]
+        self._alive = alive
         observations = {a: env.observe(a) for a in finished}
         infos = dict(env.infos)
         movers = [self._next_in_turn()] if finished else []

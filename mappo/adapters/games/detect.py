@@ -6,15 +6,18 @@ from typing import Any
 
 from gymnasium.spaces import Dict, Tuple
 
+from mappo.adapters.games import dialects
 from mappo.adapters.games.aec import AECGame
-from mappo.adapters.games.gym import SingleGame, TupleGame, is_sequence
+from mappo.adapters.games.dialects import is_sequence
+from mappo.adapters.games.gym import SingleGame, TupleGame
 from mappo.adapters.games.parallel import ParallelGame
-from mappo.adapters.games.report import RESET, STEP, Game, unpack
+from mappo.adapters.games.report import Game
 from mappo.adapters.games.rllib import RLlibGame
+from mappo.adapters.values import as_numbers
 from mappo.errors import UsageError
 from mappo.imports import inherits
 
-_RLLIB_SIGNS = ("observation_spaces", "get_observation_space", "possible_agents", "_agent_ids")
+_RLLIB_SIGNS = ("observation_spaces", "get_observation_space", "_agent_ids")
 
 
 def detect(env: Any) -> Callable[[Any], Game]:
@@ -33,9 +36,12 @@ def detect(env: Any) -> Callable[[Any], Game]:
         return RLlibGame
     if inherits(env, "turn_based_aec_to_parallel_wrapper"):
         return _inner_aec_game
+    if inherits(env, "ParallelEnv"):
+        return ParallelGame
+    if hasattr(env, "observe") and hasattr(env, "last"):
+        return AECGame
     if callable(getattr(env, "observation_space", None)):
-        is_aec = hasattr(env, "observe") and hasattr(env, "last")
-        return AECGame if is_aec and not inherits(env, "ParallelEnv") else ParallelGame
+        return ParallelGame
     return _by_behaviour(env)
 
 
@@ -46,8 +52,9 @@ def _inner_aec_game(env: Any) -> Game:
 
 def _by_behaviour(env: Any) -> Callable[[Any], Game]:
     """Tell apart the APIs whose spaces are attributes."""
-    seen, _ = unpack(env.reset(seed=0), RESET)
-    if isinstance(seen, Mapping) and any(getattr(env, name, None) for name in _RLLIB_SIGNS):
+    seen, _ = dialects.reset(env, 0)
+    signs = [dialects.possible_agents(env), *(getattr(env, name, None) for name in _RLLIB_SIGNS)]
+    if isinstance(seen, Mapping) and any(signs):
         return RLlibGame
     observations, actions = (getattr(env, f"{x}_space", None) for x in ("observation", "action"))
     if observations is None or actions is None:
@@ -68,16 +75,23 @@ def _by_behaviour(env: Any) -> Callable[[Any], Game]:
             stated = getattr(getattr(env, "unwrapped", env), "n_agents", None)
             if stated == len(actions) or is_sequence(_trial_reward(env, actions.sample())):
                 return partial(TupleGame, count=len(actions))
-    elif isinstance(seen, list | tuple) and all(_fits(observations, entry) for entry in seen):
+    elif _is_one_per_agent(observations, seen):
         return partial(TupleGame, count=len(seen))  # one agent's space stands for all
     return SingleGame
 
 
 def _trial_reward(env: Any, action: Any) -> Any:
-    return unpack(env.step(action), STEP)[1]
+    return dialects.step(env, action)[1]
+
+
+def _is_one_per_agent(space: Any, seen: Any) -> bool:
+    # An array with a leading axis of 1 is one agent's observation, loosely shaped.
+    is_stack = getattr(seen, "ndim", 0) > 1 and len(seen) > 1
+    return (is_stack or isinstance(seen, list | tuple)) and all(_fits(space, x) for x in seen)
 
 
 def _fits(space: Any, value: Any) -> bool:
     if isinstance(space, Dict):
         return isinstance(value, Mapping)
-    return getattr(value, "shape", ()) == space.shape
+    array = as_numbers(value)
+    return array is not None and array.shape == space.shape

@@ -1,14 +1,15 @@
 """Gymnasium's API, for one agent or with a tuple that has an entry per agent."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Tuple
 
-from mappo.adapters.games.report import RESET, STEP, Report, unpack
-from mappo.adapters.masks import random_action
+from mappo.adapters.games import dialects
+from mappo.adapters.games.dialects import is_sequence
+from mappo.adapters.games.report import Report
+from mappo.adapters.masks import idle_action
 from mappo.errors import UsageError
 
 AGENT = "agent_0"
@@ -27,11 +28,11 @@ class SingleGame:
         return self.env.observation_space, self.env.action_space
 
     def reset(self, seed: int) -> Report:
-        observation, info = unpack(self.env.reset(seed=seed), RESET)
+        observation, info = dialects.reset(self.env, seed)
         return Report({AGENT: observation}, {AGENT: info}, (AGENT,))
 
     def step(self, actions: dict[Any, Any]) -> Report:
-        seen, reward, terminated, truncated, info = unpack(self.env.step(actions[AGENT]), STEP)
+        seen, reward, terminated, truncated, info = dialects.step(self.env, actions[AGENT])
         alive = () if terminated or truncated else (AGENT,)
         cut_short = (AGENT,) if truncated and not terminated else ()
         return Report({AGENT: seen}, {AGENT: info}, alive, None, {AGENT: reward}, cut_short)
@@ -59,12 +60,12 @@ class TupleGame:
         return observation, action
 
     def reset(self, seed: int) -> Report:
-        observations, info = unpack(self.env.reset(seed=seed), RESET)
+        observations, info = dialects.reset(self.env, seed)
         return self._report(observations, 0.0, False, False, info)
 
     def step(self, actions: dict[Any, Any]) -> Report:
         joint = [actions[a] if a in actions else self._placeholder(a) for a in self._agents]
-        return self._report(*unpack(self.env.step(self._container(joint)), STEP))
+        return self._report(*dialects.step(self.env, self._container(joint)))
 
     def _report(self, seen: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Report:
         ended = self._by_agent(terminated, "terminations")
@@ -93,8 +94,4 @@ class TupleGame:
 
     def _placeholder(self, agent: str) -> Any:
         """The tuple has no gaps, so a finished agent needs some valid action too."""
-        return random_action(self.spaces(agent)[1], None, np.random.default_rng(0))
-
-
-def is_sequence(value: Any) -> bool:
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        return idle_action(self.spaces(agent)[1])

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from gymnasium import Space
 
 from mappo.adapters.values import Misfit, as_numbers
-from mappo.errors import UsageError
 
 
 @dataclass(slots=True)
@@ -41,32 +40,6 @@ class Game(Protocol):
 
     def step(self, actions: dict[Any, Any]) -> Report:
         """Play one tick with the movers' actions."""
-
-
-RESET = ("observations", "infos")
-STEP = ("observations", "rewards", "terminations", "truncations", "infos")
-
-
-def unpack(result: Any, names: tuple[str, ...]) -> Any:
-    """The result of `reset` or `step`, if it has the parts of today's APIs."""
-    if isinstance(result, tuple | list) and len(result) == len(names):
-        return result
-    got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
-    raise UsageError(
-        f"The environment's {'reset' if names is RESET else 'step'}() returned {got}. "
-        f"Return ({', '.join(names)}), as Gymnasium, PettingZoo and RLlib now do."
-    )
-
-
-def unpack_dicts(result: Any, names: tuple[str, ...]) -> Any:
-    """As `unpack`, for the APIs in which each part is a dict by agent."""
-    for name, part in zip(names, unpack(result, names), strict=True):
-        if type(part) is not dict and not isinstance(part, Mapping):
-            raise UsageError(
-                f"The environment returned its {name} as a {type(part).__name__}. "
-                "Return a dict keyed by agent."
-            )
-    return result
 
 
 def as_reward(value: Any) -> float:

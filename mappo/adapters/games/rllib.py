@@ -1,16 +1,17 @@
 """RLlib's `MultiAgentEnv`, by duck typing: those who get an observation move next."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
-from mappo.adapters.games.report import RESET, STEP, Report, unpack_dicts
-from mappo.errors import RunError, UsageError
+from mappo.adapters.games import dialects
+from mappo.adapters.games.dialects import NOT_AGENTS, agent_space
+from mappo.adapters.games.report import Report
+from mappo.errors import RunError
 
-NOT_AGENTS = ("__all__", "__common__")
 MOST_IDLE_STEPS = 10_000
 
 
@@ -29,10 +30,10 @@ class RLlibGame:
         return sorted(self._declared(), key=natural_order)
 
     def spaces(self, agent: Any) -> tuple[Space, Space]:
-        return self._space("observation", agent), self._space("action", agent)
+        return agent_space(self.env, "observation", agent), agent_space(self.env, "action", agent)
 
     def reset(self, seed: int) -> Report:
-        observations, infos = unpack_dicts(self.env.reset(seed=seed), RESET)
+        observations, infos = dialects.reset_by_agent(self.env, seed)
         self._at_reset = list(observations)
         self._alive = dict.fromkeys([*observations, *(getattr(self.env, "agents", None) or ())])
         self._finished, self._owed = set(), {}
@@ -49,7 +50,7 @@ class RLlibGame:
         in_turns = len(actions) == 1 < len(self._alive)
         for agent in actions:
             self._alive[agent] = self._alive.pop(agent)
-        result = unpack_dicts(self.env.step(actions), STEP)
+        result = dialects.step_by_agent(self.env, actions, self._alive)
         observations, rewards, terminations, truncations, infos = result
         for agent, reward in rewards.items():
             if agent not in NOT_AGENTS:
@@ -94,28 +95,17 @@ class RLlibGame:
         )
 
     def _declared(self) -> Collection[Any]:
-        for name in ("possible_agents", "_agent_ids", "observation_spaces", "action_spaces"):
-            if agents := getattr(self.env, name, None):
-                return list(agents)
+        if agents := dialects.possible_agents(self.env):
+            return agents
+        for name in ("_agent_ids", "observation_spaces", "action_spaces"):
+            if declared := getattr(self.env, name, None):
+                return list(declared)
         for name in ("action_space", "observation_space"):
             space = getattr(self.env, name, None)
-            if isinstance(space, Dict) and any(agent in space.spaces for agent in self._at_reset):
-                return list(space.spaces)
-        return {*(getattr(self.env, "agents", None) or ()), *self._at_reset}
-
-    def _space(self, kind: str, agent: Any) -> Space:
-        shared = getattr(self.env, f"{kind}_space", None)
-        for by_agent in (getattr(self.env, f"{kind}_spaces", None), shared):
-            by_agent = by_agent.spaces if isinstance(by_agent, Dict) else by_agent
-            if isinstance(by_agent, Mapping) and agent in by_agent:
-                return by_agent[agent]
-        getter = getattr(self.env, f"get_{kind}_space", None)
-        space = getter(agent) if getter else shared
-        if space is None:
-            raise UsageError(
-                f"agent {agent!r} has no {kind} space. Set {kind}_spaces to a dict by agent."
-            )
-        return space
+            by_agent = space.spaces if isinstance(space, Dict) else space
+            if isinstance(by_agent, dict) and any(agent in by_agent for agent in self._at_reset):
+                return list(by_agent)
+        return ()
 
 
 def natural_order(agent: Any) -> list[Any]:
