@@ -36,11 +36,12 @@ class Findings:
     step_seconds: float
 
 
-def probe(game: Game, capacity: int | None) -> Findings:
+def probe(game: Game, capacity: int | None, late_masks: bool) -> Findings:
     report = game.reset(0)
     state_space = working_state_space(game.env)
     roster = game.roster()
     trial = _Trial(game, by_kind=capacity is not None)
+    trial.gives_masks = late_masks
     for agent in roster:
         trial.meet(agent)
     auto_groups(trial.spaces)  # refuses unusable spaces before anything is drawn from them
@@ -72,7 +73,7 @@ class _Trial:
         self._game = game
         self._by_kind = by_kind
         self._rng = np.random.default_rng(0)
-        self._saw_mask = False
+        self.gives_masks = False
         self.spaces: dict[AgentID, tuple[Space, Space]] = {}  # by agent, or else by kind
         self.saw_waiting = False
         self.seconds: list[float] = []
@@ -114,7 +115,7 @@ class _Trial:
         space = group.observation_space
         declared = isinstance(space, Dict) and "action_mask" in space.spaces
         # The agents that have not moved yet are taken to be like those that have.
-        return bool(choices(group.action_space)) and (declared or self._saw_mask)
+        return bool(choices(group.action_space)) and (declared or self.gives_masks)
 
     def _act(self, agent: AgentID, report: Report) -> Any:
         observation_space, action_space = self.meet(agent)
@@ -125,7 +126,7 @@ class _Trial:
         given = find_mask(observation, report.infos.get(agent))
         if given is None or not reader.width:
             return random_action(action_space, None, self._rng)
-        self._saw_mask = True
+        self.gives_masks = True
         mask = reader.read(given)
         reader.check_legal(mask)
         return random_action(action_space, mask, self._rng)

@@ -38,7 +38,7 @@ class GroupArrays:
                     "action_mask",
                     "the environment's first steps gave no mask",
                     "one",
-                    "Give a mask from reset() on, all ones where every action is legal.",
+                    "Set env.late_masks=true, or give a mask from reset() on.",
                 )
             return
         flat = self._reader.read(given)

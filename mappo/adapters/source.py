@@ -70,7 +70,7 @@ class PythonSource:
                 )
             self._as_game = detect(env)
             game = self._as_game(env)
-            findings = probe(game, keys.capacity)
+            findings = probe(game, keys.capacity, keys.late_masks)
         finally:
             close_env(env)
         self.api = game.api

@@ -17,7 +17,7 @@ ROUNDS, (A, B, C) = 4, (3.4445, -4.7750, 2.0315)
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
-    """`[n, short, long]` with the same singular vectors, and all but tiny singular values near 1."""
+    """`[n, short, long]` with the same singular vectors, and all but tiny values near 1."""
     x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).add_(1e-12)
     for _ in range(ROUNDS):
         gram = x.bmm(x.mT)

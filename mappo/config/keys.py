@@ -43,8 +43,9 @@ class EnvKeys(Section):
         None, "Cut episodes at this step; an ending reported at this step counts as a time limit"
     )
     capacity: Count | None = key(
-        None, "Slots per kind of agent, for an environment that does not list its possible agents"
+        None, "Slots per kind of agent, for an environment in which new agent ids keep coming"
     )
+    late_masks: bool = key(False, "Expect action masks in infos though the first steps give none")
     metrics: list[str] = key([], "Keys of the environment's infos to log, as info/KEY")
     timeout_seconds: Positive = key(60.0, "A worker's environment that takes longer has hung")
 

@@ -246,6 +246,18 @@ def test_a_mask_that_starts_after_the_reset_is_heeded_and_ignored_at_the_end():
     assert row(steps[4].final.groups, "action_mask") == [T] * 6
 
 
+def test_a_mask_that_starts_much_later_has_a_key():
+    class Later(envs.Counting):
+        def info(self, agent):
+            return {"action_mask": np.array([0, 1, 0])} if self.t == 5 else {}
+
+    with pytest.raises(UsageError, match="late_masks=true"):
+        run(lambda: Later(length=9), 6)
+    steps = run(lambda: Later(length=9), 6, late_masks=True)
+    assert row(steps[3].view.groups, "action_mask") == [T] * 6
+    assert row(steps[4].view.groups, "action_mask") == [F, T, F] * 2
+
+
 def test_environments_get_distinct_python_seeds():
     made = []
     with opened(lambda: made.append(envs.Counting()) or made[-1], envs=50) as batch:
