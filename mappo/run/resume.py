@@ -45,6 +45,12 @@ def reopen(
     with ExitStack() as undo:
         folder = None if ranks.rank else undo.enter_context(closing(RunFolder(path)))
         checkpoint, damaged = checkpoints.newest(path)
+        if checkpoint and stored.steps != config.steps < checkpoint.counters.env_steps:
+            done = checkpoint.counters.env_steps
+            raise UsageError(
+                f"{path} already has {done:,} steps, and steps is a run's total. To train for "
+                f"{config.steps:,} more, give steps={done + config.steps}."
+            )
         if checkpoint and _yardstick(config) != _yardstick(stored):
             checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, best=None))
         yield Origin(config, folder, checkpoint)
