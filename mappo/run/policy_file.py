@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,8 @@ def read(
     file = locate(path)
     document, tensors = unpack(file)
     groups, keys, code = _parsed(document, file)
+    if not code and len(groups) * _fewest_weights(keys) > sum(x.numel() for x in tensors.values()):
+        raise DamagedFile(f"{file} does not describe a policy (its layers outsize its weights).")
     own = OwnModels(**{role: _maker(role, name, own, trust) for role, name in code.items()})
     policies = {}
     for name, group in groups.items():
@@ -93,6 +96,12 @@ def _parsed(
         problem = f"{type(error).__name__}: {' '.join(str(error).split()):.120}"
         raise DamagedFile(f"{file} does not describe a policy ({problem}).") from None
     return groups, keys, code
+
+
+def _fewest_weights(keys: ModelKeys) -> int:
+    """A lower bound for one of our actors, known without the memory that building it takes."""
+    memory = 0 if keys.memory == "none" else keys.memory_size * (keys.memory_size + keys.hidden[-1])
+    return memory + sum(a * b for a, b in pairwise([1, *keys.hidden]))
 
 
 def _maker(role: str, name: str, own: OwnModels, trust: bool) -> Maker:

@@ -247,6 +247,8 @@ def edit(change):
         (edit(lambda p: p.update(code={"__class__": "json:loads"})), "does not describe"),
         (edit(lambda p: p["groups"]["a"].update(action_space={"type": 1})), "does not describe"),
         (edit(lambda p: p["model"].update(memory="tape")), "does not describe"),
+        (edit(lambda p: p["model"].update(hidden=[10**6, 10**6])), "outsize"),
+        (edit(lambda p: p["model"].update(memory="gru", memory_size=10**6)), "outsize"),
         (edit(lambda p: p["model"].update(hidden=[5, 5])), "do not fit"),
     ],
 )
