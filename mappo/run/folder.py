@@ -58,9 +58,11 @@ class RunFolder:
 
     def record(self, config: Config) -> None:
         """Write the config, and what it ran on."""
-        record = {"format": FORMAT, "python": platform.python_version(), "git": _git_commit()}
-        record |= {name: _version(name) for name in _PACKAGES}
-        record["signature"] = signature(config)
+        versions = {"python": platform.python_version(), "git": _git_commit()}
+        versions |= {name: _version(name) for name in _PACKAGES}
+        record: dict[str, object] = {"format": FORMAT, **versions, "signature": signature(config)}
+        if earlier := _earlier(self.path / RECORD, versions):
+            record["earlier"] = earlier
         # The config comes first: from the moment that the folder holds a run, it can be resumed.
         write_atomically(self.path / CONFIG, config.to_yaml().encode())
         write_atomically(self.path / RECORD, json.dumps(record, indent=2).encode() + b"\n")
@@ -99,6 +101,16 @@ def _next_free(name: str) -> Path:
             continue
         break
     return runs / f"{name}-{number}"
+
+
+def _earlier(file: Path, versions: dict[str, str | None]) -> list[object]:
+    """The other versions that a resumed run has run on, oldest first."""
+    try:
+        stored = json.loads(file.read_bytes())
+        last = {name: stored.get(name) for name in versions}
+        return [*stored.get("earlier", []), *([last] if last != versions else [])]
+    except (OSError, ValueError, AttributeError, TypeError):
+        return []
 
 
 def _version(package: str) -> str | None:

@@ -48,11 +48,11 @@ class Recorder:
         self.boundary = boundary
 
     def save(self, score: float | None = None) -> None:
-        """Write the boundary, also as the best checkpoint if `score` beats the best so far."""
+        """Write the boundary, also as the best checkpoint unless an earlier `score` was higher."""
         if not self._folder or not self._log or self.boundary is self._saved:
             return
         boundary, counters = self.boundary, self.boundary.counters
-        best = score is not None and (counters.best is None or score > counters.best)
+        best = score is not None and (counters.best is None or score >= counters.best)
         if best:
             boundary = replace(boundary, counters=replace(counters, best=score))
         with signals.deferred():

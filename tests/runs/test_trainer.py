@@ -45,7 +45,7 @@ def test_a_run_folder_holds_what_is_documented():
     files = {"config.yaml", "run.json", "metrics.jsonl", "policy.safetensors", "events.out"}
     assert names == {*files, "checkpoints"}
     assert json.loads(Path("run/run.json").read_text())["torch"] == torch.__version__
-    assert b"lr: 0.001" in events().Tensors("config")[0].tensor_proto.string_val[0]
+    assert b"seed: 3" in events().Tensors("config")[0].tensor_proto.string_val[0]
     assert equal(unpack(Path("run/policy.safetensors"))[1], newest().shared, ACTORS)
     assert [row["optimizer_steps"] for row in rows()] == [2, 4, 6, 8]
     assert ["return/agent" in row for row in rows()] == [False, False, False, True]

@@ -1,0 +1,32 @@
+"""What a run keeps of its past."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from mappo import Config, Trainer
+from mappo.run import folder
+from mappo.run.checkpoints import Checkpoint
+
+
+def test_of_equal_scores_the_newest_is_the_best(tmp_path: Path) -> None:
+    def draw(trainer: Trainer, metrics: dict[str, float]) -> None:
+        metrics["return/agent"] = 0.0
+
+    small = ("rollout.envs=2", "rollout.length=5", "ppo.epochs=1", "threads=1", "device=cpu")
+    keys = ("steps=30", "checkpoint.every_seconds=1e-9", f"run_dir={tmp_path / 'run'}")
+    Trainer(Config.load("spread", *small, *keys), callbacks=[draw]).train(progress=False)
+    assert Checkpoint.read(tmp_path / "run/checkpoints/best.safetensors").counters.env_steps == 30
+
+
+def test_a_resume_keeps_the_versions_that_the_run_began_on(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    run = folder.RunFolder(tmp_path)
+    for commit in "aabcc":
+        monkeypatch.setattr(folder, "_git_commit", lambda commit=commit: commit)
+        run.record(Config())
+    run.close()
+    record = json.loads((tmp_path / "run.json").read_text())
+    assert [each["git"] for each in (*record["earlier"], record)] == ["a", "b", "c"]
