@@ -5,6 +5,7 @@ steps: 300_000_000
 rollout: {envs: 65536, length: 25}
 model: {agent_id: false}
 ppo:
+  lr_kl: null
   lr: 8e-3
   gamma: 0.95
   gae_lambda: 0.8

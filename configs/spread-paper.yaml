@@ -14,6 +14,7 @@ model:
   chunk: 10 # for model.memory=gru, the paper's recurrent variant
 critic: {input: observations}
 ppo:
+  lr_kl: null
   optimizer: adam
   lr: 7e-4
   lr_schedule: constant

@@ -5,6 +5,7 @@ steps: 1_800_000
 rollout: {envs: 512, length: 25}
 model: {agent_id: false}
 ppo:
+  lr_kl: null
   lr: 8e-3
   gamma: 0.9
   gae_lambda: 0.8

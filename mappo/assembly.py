@@ -55,6 +55,8 @@ def assemble(
         networks = Networks(plan.spec, config.model, config.critic, own, fixed)
         if own:
             check_models(networks, own)
+    for tensor in networks.state_dict().values():  # a user's model may not draw from our seed
+        ranks.copy_first(tensor)
     return Assembly(source, plan, own, networks.to(device), device)
 
 

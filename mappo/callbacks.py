@@ -1,5 +1,6 @@
 """Hooks into training, and loss terms of your own."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from mappo.algorithm.learner import ActorPass, CriticPass
 from mappo.algorithm.rollout import Rollout
-from mappo.errors import UsageError
+from mappo.errors import MappoWarning, UsageError
 
 if TYPE_CHECKING:
     from mappo.trainer import Trainer
@@ -51,6 +52,13 @@ class Hooks:
                     raise UsageError(f"{callback!r} is neither a mappo.Callback nor a function.")
                 self._hooks["on_update"].append(callback)
                 continue
+            for name in (x for x in dir(callback) if x.startswith("on_") and x not in names):
+                warnings.warn(
+                    f"{type(callback).__name__}.{name} is never called. The hooks are "
+                    f"{', '.join(names)}.",
+                    MappoWarning,
+                    stacklevel=2,
+                )
             for name in names:
                 if getattr(type(callback), name) is not getattr(Callback, name):
                     self._hooks[name].append(getattr(callback, name))

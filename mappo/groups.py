@@ -15,7 +15,8 @@ from mappo.trees import path_name
 
 def stem(agent: AgentID) -> str:
     """The agent's name apart from its last number, fit to name a group."""
-    name = re.sub(r"[\W_]*\d+(?=\D*$)", "", str(agent))
+    text = "_".join(map(str, agent)) if isinstance(agent, tuple) else str(agent)
+    name = re.sub(r"[\W_]*\d+(?=\D*$)", "", text)
     return _plain(name)
 
 

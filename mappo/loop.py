@@ -36,6 +36,7 @@ class Loop:
         config, self.networks, self.ranks = plan.config, parts.networks, ranks
         self.config, self.env_steps = config, env_steps
         self.steps_per_update = plan.envs * plan.length * ranks.size
+        tf32 = config.precision != "float32" if device.type == "cuda" else None
         if config.precision == "bfloat16":
             self.networks.use_bfloat16()
         teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
@@ -62,6 +63,7 @@ class Loop:
                 config.model.chunk,
                 plan.block_steps,
                 keep_outputs=config.ppo.kl_penalty > 0,
+                tf32=tf32,
             )
         except BaseException:
             self.env.close()
@@ -77,7 +79,7 @@ class Loop:
             ranks,
             actor_terms,
             critic_terms,
-            tf32=device.type == "cuda" and config.precision != "float32",
+            tf32,
         )
         groups = plan.spec.groups
         self._logs = {k: EpisodeLog(plan.envs, len(g.agents), device) for k, g in groups.items()}
@@ -88,7 +90,7 @@ class Loop:
             self.collector.rollout, self._rates
         )
         if config.cuda_graphs and device.type == "cuda":
-            self.replay_graphs(CudaRecorder())
+            self.replay_graphs(CudaRecorder(device))
 
     def prime(self) -> None:
         """Take statistics from the first observations, which may be far from unit scale."""
@@ -104,7 +106,7 @@ class Loop:
         if on_rollout:
             on_rollout(rollout)
         if rollout.done.is_cuda:
-            torch.cuda.synchronize()  # for the time per phase
+            torch.cuda.synchronize(rollout.done.device)  # for the time per phase
         collected = perf_counter()
 
         horizon = self.config.schedule_steps or self.config.steps
@@ -123,7 +125,8 @@ class Loop:
             raise RunError(
                 f"The loss or gradient of {' and '.join(culprits)} became NaN or infinite after "
                 f"{self.env_steps:,} steps. That step was not taken. Lower ppo.lr, or look for a "
-                "division or a logarithm in a model or loss term of your own."
+                "division or a logarithm in a model or loss term of your own, which also gets rows "
+                "of zeros for absent agents."
             )
         self.env_steps += self.steps_per_update
         metrics["optimizer_steps"] = int(metrics["optimizer_steps"])
@@ -139,8 +142,9 @@ class Loop:
             self._collect = Replayed("The rollout", self._collect, both, recorder, self.env)
         else:
             warn_eager("The rollout", "that needs a tensor task with a `clock` and a `generator`.")
-        if self.config.ppo.target_kl is not None or self.ranks.size > 1:
-            warn_eager("The update", "it has a KL stop, or several ranks.")
+        terms = self.learner.actor_terms or self.learner.critic_terms  # a replay skips their Python
+        if self.config.ppo.target_kl is not None or self.ranks.size > 1 or terms:
+            warn_eager("The update", "it has a KL stop, several ranks, or a loss term of yours.")
             return
         self._rates = tree_map(lambda rate: torch.tensor(rate, device=device), self._rates)
         self._update = Replayed("The update", self._update, generators, recorder)

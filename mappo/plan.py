@@ -19,6 +19,7 @@ from mappo.spec import EnvSpec
 
 FEW_AGENTS = 8  # up to here each slot may have weights of its own
 AUTO_AGENT_STEPS = 1 << 16  # per update
+TARGET_BYTES = 96  # per agent step, for advantages, targets and episode totals
 AUTO_BYTES = 1 << 30  # per rollout
 BLOCK_BYTES = {"cpu": 1 << 27, "cuda": 1 << 32}  # of activations per backward pass
 
@@ -156,9 +157,10 @@ def _agent_id(config: Config, spec: EnvSpec, own_actor: bool) -> dict[str, tuple
         return {}
     largest = max(len(group.agents) for group in groups)
     wanted = 1 < largest <= FEW_AGENTS and not anonymous and not own_actor
-    return {
-        "model.agent_id": (wanted, f"the largest group has {largest} slot{'s' * (largest > 1)}")
-    }
+    why = f"the largest group has {largest} slot{'s' * (largest > 1)}"
+    if anonymous or own_actor:
+        why = "agents take any free slot" if anonymous else "the actor is your own"
+    return {"model.agent_id": (wanted, why)}
 
 
 def _bytes_per_step(config: Config, spec: EnvSpec) -> tuple[int, int]:
@@ -199,7 +201,7 @@ def _rollout_size(
             envs //= 2
         while keys.length == "auto" and envs * length > most and length > shortest:
             length //= 2
-    if (needed := envs * length * step_bytes) > 0.8 * free:
+    if (needed := envs * length * (step_bytes + TARGET_BYTES * agents)) > 0.8 * free:
         raise UsageError(
             f"A rollout of {envs:,} environments x {length:,} steps needs {size_text(needed)}, and "
             f"{size_text(free)} is free. Lower rollout.envs or rollout.length."
@@ -214,7 +216,7 @@ def _free_bytes(device: torch.device) -> int:
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         try:  # a container may have less than its machine
             with open(limit) as file:
-                free = min(free, int(file.read()))
+                free = min(free, max(0, int(file.read()) - psutil.Process().memory_info().rss))
         except (OSError, ValueError):
             continue
     return free

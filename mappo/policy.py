@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from mappo.errors import UsageError
 from mappo.groups import difference, listing, stem
+from mappo.models.copies import copied
 from mappo.models.networks import Maker, OwnModels
 from mappo.models.players import GroupPolicy, Recall
 from mappo.models.seating import Seating
@@ -58,7 +58,7 @@ class Policy:
 
     def to(self, device: str | torch.device) -> "Policy":
         """A copy on that device, with no memory yet."""
-        return Policy({k: deepcopy(x).to(device) for k, x in self.modules.items()}, self._code)
+        return Policy({k: copied(x).to(device) for k, x in self.modules.items()}, self._code)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one file: at `path` if that ends in `.safetensors`, or else in that folder."""

@@ -33,6 +33,14 @@ class Ranks:
                 dist.all_reduce(tensor)
         return tensor
 
+    def copy_first(self, tensor: Tensor) -> None:
+        """Make `tensor` what it is on rank 0."""
+        if self.size > 1:
+            with self._contact():
+                first = tensor.contiguous()
+                dist.broadcast(first, 0)
+            tensor.copy_(first)
+
     def any(self, flags: list[bool], device: torch.device) -> list[bool]:
         """For each flag, whether any rank has raised it."""
         if self.size == 1:

@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from copy import deepcopy
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
@@ -18,6 +17,7 @@ from mappo.config import Config
 from mappo.errors import MappoWarning, RunError, UsageError
 from mappo.evaluator import Evaluator
 from mappo.loop import Loop
+from mappo.models.copies import copied
 from mappo.models.networks import Maker, OwnModels
 from mappo.policy import Policy
 from mappo.ranks import Ranks
@@ -125,7 +125,7 @@ class Trainer:
     @property
     def policy(self) -> Policy:
         """A copy of the actors as they are now."""
-        return Policy(deepcopy(self._policies), self.parts.policy_code)
+        return Policy(copied(self._policies), self.parts.policy_code)
 
     def train(self, progress: bool = True) -> Policy:
         """Train to the end, with a progress bar unless `progress` is false."""

@@ -29,7 +29,9 @@ class MaskReader:
 
     def read(self, mask: Any) -> np.ndarray:
         if type(mask) is np.ndarray and mask.shape == (self.width,) and mask.dtype.kind in "biu":
-            return mask.astype(bool)
+            flat = mask > 0
+            if np.count_nonzero(flat) == np.count_nonzero(mask):  # none is negative
+                return flat
         return _flat(self.space, mask, "action_mask")
 
     def allows_an_action(self, flat: np.ndarray) -> bool:
@@ -100,6 +102,9 @@ def _flat(space: Space, mask: Any, name: str) -> np.ndarray:
         raise _misfit(name, f"{sum(sizes)} choices", f"{mask!r:.60}")
     if not np.isfinite(array).all():
         raise not_finite(name, array)
+    if (array < 0).any():  # a mask to add to logits, which would be read the wrong way round
+        cure = "Give 1 for a legal action and 0 for an illegal one."
+        raise Misfit(name, "a mask holds 0 and 1", f"the value {array.min():g}", cure)
     if isinstance(space, MultiBinary) and array.size == len(sizes):
         # Gymnasium's form: 0 forces the entry off, 1 forces it on, and 2 leaves it free.
         return np.stack([array.ravel() != 1, array.ravel() != 0], -1).ravel()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout, StepWriter, allocate
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks
@@ -29,10 +30,11 @@ class Collector:
         chunk: int,
         block_steps: int = 1 << 16,
         keep_outputs: bool = False,
+        tf32: bool | None = None,
     ) -> None:
         self.env, self.networks, self.generator = env, networks, generator
         self.view = tree_map(torch.clone, view if networks.state else replace(view, state=None))
-        self.length = length
+        self.length, self.tf32 = length, tf32
         self.players = {name: networks.players[name] for name in networks.players}
         self.recalls = {name: p.initial_recall(env.num_envs) for name, p in self.players.items()}
         self.critic_memory = initial_memory(networks.critic, env.num_envs, view.first.device)
@@ -85,10 +87,11 @@ class Collector:
         _store(rollout.values, self.length, self._bootstrap(self.view))
 
     def _moves(self, view: View) -> dict[str, Move]:
-        return {
-            name: player.step(view.groups[name], self.recalls[name], self.generator)
-            for name, player in self.players.items()
-        }
+        with tensor_cores(self.tf32):
+            return {
+                name: player.step(view.groups[name], self.recalls[name], self.generator)
+                for name, player in self.players.items()
+            }
 
     def _inputs(self, view: View, moves: dict[str, Move]) -> dict[str, Inputs]:
         groups = {name: move.inputs for name, move in moves.items()}
@@ -99,7 +102,8 @@ class Collector:
         return groups
 
     def _values(self, inputs: CriticInputs) -> tuple[dict[str, Tensor], Tree]:
-        values, memory = self.networks.values(inputs, self.critic_memory)
+        with tensor_cores(self.tf32):
+            values, memory = self.networks.values(inputs, self.critic_memory)
         moments = self.networks.value_moments
         return {name: moments[name].restore(values[name]) for name in moments}, memory
 

@@ -69,5 +69,8 @@ def _suspects(rollout: Rollout, networks: Networks) -> Iterator[tuple[str | None
 
 
 def _not_finite(x: Tensor, axes: int) -> Tensor:
-    # Zero times anything finite is zero, and this is several times as fast as isfinite().all().
-    return (x.unsqueeze(axes).flatten(axes) * 0).sum(-1).isnan()
+    # A row's ends tell, with no copy of the rollout.
+    rows = x.unsqueeze(axes).flatten(axes)
+    if not rows.shape[-1]:
+        return rows.new_zeros(rows.shape[:-1], dtype=torch.bool)
+    return (rows.amin(-1) * 0 + rows.amax(-1) * 0).isnan()

@@ -11,29 +11,48 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from mappo.errors import MappoWarning
+from mappo.trees import named_leaves
 
 T = TypeVar("T")
 
 
 class CudaRecorder:
-    def warm_up(self, function: Callable[[], T]) -> T:
-        """A real call, on a side stream as capture wants, in which libraries set themselves up."""
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            result = function()
-        torch.cuda.synchronize()
-        return result
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def warm_up(self, function: Callable[[], T]) -> tuple[T, str | None]:
+        """A real call, on a side stream as capture wants, in which libraries set themselves up.
+
+        Also returns where it waited for the device, if it did. A capture would break there, and a
+        broken capture can leave random streams unusable.
+        """
+        torch.cuda.synchronize(self._device)
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(self._stream):
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = function()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.synchronize(self._device)
+        waits = [w for w in caught if "called a synchronizing" in str(w.message)]
+        return (
+            result,
+            f"{waits[0].filename}:{waits[0].lineno} waits for the GPU." if waits else None,
+        )
 
     def record(
         self, function: Callable[[], T], generators: Sequence[torch.Generator]
     ) -> tuple[T, Callable[[], None]]:
         """Run the function's Python but none of its kernels. Returns its outputs and the replay."""
-        graph = torch.cuda.CUDAGraph()
-        for generator in generators:
-            graph.register_generator_state(generator)
-        with torch.cuda.graph(graph):
-            return function(), graph.replay
+        # The outer stream is put back even if ending the capture raises.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            graph = torch.cuda.CUDAGraph()
+            for generator in generators:
+                graph.register_generator_state(generator)
+            with torch.cuda.graph(graph, stream=self._stream):
+                return function(), graph.replay
 
 
 class Replayed(Generic[T]):
@@ -63,14 +82,19 @@ class Replayed(Generic[T]):
         clock = self._clock()
         if clock not in self._warm:
             self._warm.add(clock)
-            return self._recorder.warm_up(self._function)
+            before = self._task_tensors()
+            outputs, problem = self._recorder.warm_up(self._function)
+            if moved := [k for k, x in self._task_tensors().items() if before.get(k) is not x]:
+                problem = f"the task replaces its {moved[0]}, which it must change in place."
+            if problem:
+                self._give_up(problem)
+            return outputs
         if clock not in self.graphs:
             try:
                 outputs, replay = self._recorder.record(self._function, self._generators)
             except RuntimeError as error:
                 cause = error.__context__ or error  # ending a broken capture raises once more
-                warn_eager(self._what, str(cause).partition("\n")[0])
-                self.failed = True
+                self._give_up(str(cause).partition("\n")[0])
                 self._set_clock(clock)
                 return self._function()
             self.graphs[clock] = outputs, replay, self._clock()
@@ -78,6 +102,14 @@ class Replayed(Generic[T]):
         replay()
         self._set_clock(end)
         return outputs
+
+    def _give_up(self, why: str) -> None:
+        warn_eager(self._what, why)
+        self.failed = True
+
+    def _task_tensors(self) -> dict[str, torch.Tensor]:
+        attributes = getattr(self._task, "__dict__", {})
+        return {k: x for k, x in named_leaves(attributes).items() if isinstance(x, torch.Tensor)}
 
     def _clock(self) -> Hashable:
         return None if self._task is None else self._task.clock

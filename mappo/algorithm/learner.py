@@ -1,7 +1,6 @@
 """The PPO update."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +11,7 @@ from mappo.algorithm import losses
 from mappo.algorithm.batch import Batch, make_batch
 from mappo.algorithm.chunks import Block, Chunking
 from mappo.algorithm.optimizer import Optimizer
+from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates
 from mappo.algorithm.teams import Teams
@@ -64,7 +64,7 @@ class Learner:
         ranks: Ranks = ALONE,
         actor_terms: Sequence[Callable[[ActorPass], Tensor]] = (),
         critic_terms: Sequence[Callable[[CriticPass], Tensor]] = (),
-        tf32: bool = False,
+        tf32: bool | None = None,
     ) -> None:
         self.networks, self.keys, self.chunking = networks, keys, chunking
         self.generator, self.teams, self.ranks, self.tf32 = generator, teams, ranks, tf32
@@ -79,6 +79,7 @@ class Learner:
         self.kl_weights = {
             name: torch.tensor(keys.kl_penalty, device=generator.device) for name in self.policies
         }
+        self.lr_shares = {name: torch.ones((), device=generator.device) for name in self.policies}
 
     def update(self, rollout: Rollout, rates: Rates) -> dict[str, Tensor]:
         """Train on one rollout. The metrics stay on the device and describe the last epoch."""
@@ -89,7 +90,7 @@ class Learner:
         groups = list(self.policies)
         for epoch, minibatches in enumerate(self._epochs(batch), 1):
             tally: Tally | None = {} if epoch == keys.epochs or keys.target_kl else None
-            with _tensor_cores(self.tf32):
+            with tensor_cores(self.tf32):
                 for blocks in minibatches:
                     self._minibatch(blocks, groups, rates, tally)
             metrics |= self._means(tally) if tally else {}
@@ -98,10 +99,7 @@ class Learner:
                 groups = [g for g, kl in zip(groups, kls, strict=True) if kl <= keys.target_kl]
                 if not groups:
                     break
-        for name, weight in self.kl_weights.items() if keys.kl_penalty else ():
-            kl = metrics[f"kl/{name}"]
-            weight.copy_(losses.adapt_kl_penalty(weight, kl, keys.kl_penalty_target))
-            metrics[f"kl_penalty/{name}"] = weight
+        metrics |= self._adapt(metrics)
         # Only now: until here the models had to see observations as they did when acting.
         self.networks.learn_statistics(rollout.inputs, self.ranks)
         return metrics | {"optimizer_steps": self.critic_optimizer.steps}
@@ -113,7 +111,10 @@ class Learner:
             for name in groups:
                 self._actor_pass(name, block, rates, tally)
             self._critic_pass(block, tally)
-        norms = {f"grad_norm/{name}": self.optimizers[name].step(rates.lr) for name in groups}
+        norms = {}
+        for name in groups:
+            lr = rates.lr * self.lr_shares[name] if self.keys.lr_kl else rates.lr
+            norms[f"grad_norm/{name}"] = self.optimizers[name].step(lr)
         norms["critic_grad_norm"] = self.critic_optimizer.step(rates.critic_lr)
         if tally is not None:
             _count(tally, norms, torch.ones_like(norms["critic_grad_norm"]).view(1))
@@ -164,6 +165,20 @@ class Learner:
             counts.append(weight.sum())
         self.critic_optimizer.accumulate(sum(sums[1:], sums[0]), sum(counts[1:], counts[0]))
 
+    def _adapt(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Move what follows the KL, for the next update."""
+        keys, moved = self.keys, {}
+        for name in self.policies:
+            kl, weight, share = metrics[f"kl/{name}"], self.kl_weights[name], self.lr_shares[name]
+            if keys.kl_penalty:
+                weight.copy_(losses.adapt_kl_penalty(weight, kl, keys.kl_penalty_target))
+                moved[f"kl_penalty/{name}"] = weight
+            if keys.lr_kl:
+                moved[f"lr_share/{name}"] = share.copy_(
+                    losses.adapt_lr_share(share, kl, keys.lr_kl)
+                )
+        return moved
+
     def _epochs(self, batch: Batch) -> Iterator[list[Iterable[Batch]]]:
         """Each epoch's minibatches. A block is gathered only when its turn comes."""
         minibatches: list[Iterable[Batch]] = []
@@ -187,6 +202,7 @@ class Learner:
             "actors": {name: optimizer.state() for name, optimizer in self.optimizers.items()},
             "critic": self.critic_optimizer.state(),
             "kl_weights": self.kl_weights,
+            "lr_shares": self.lr_shares,
         }
 
 
@@ -202,17 +218,3 @@ def _count(tally: Tally, rows: dict[str, Tensor], weight: Tensor) -> None:
     pairs = torch.stack([sums, weight.sum().expand_as(sums)], 1)
     for name, pair in zip(rows, pairs, strict=True):
         tally.setdefault(name, []).append(pair)
-
-
-@contextmanager
-def _tensor_cores(tf32: bool) -> Iterator[None]:
-    """TF32 for the networks alone: a task's physics and the statistics keep full precision."""
-    if not tf32:
-        yield
-        return
-    matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, True
-    try:
-        yield
-    finally:
-        matmul.allow_tf32 = before

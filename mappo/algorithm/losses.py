@@ -30,6 +30,12 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
+def adapt_lr_share(share: Tensor, kl: Tensor, limit: float) -> Tensor:
+    """The share of its scheduled rate that an actor gets next. KL grows as that rate squared."""
+    factor = (limit / kl.clamp(min=1e-12)).sqrt().clamp(0.5, 1.2)
+    return (share * factor).clamp(0.01, 1)
+
+
 def adapt_kl_penalty(weight: Tensor, kl: Tensor, target: float) -> Tensor:
     """RLlib's rule: half as much again above twice the target, and half below half of it."""
     return weight * torch.where(kl > 2 * target, 1.5, torch.where(kl < target / 2, 0.5, 1.0))

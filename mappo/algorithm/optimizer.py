@@ -59,7 +59,7 @@ class Optimizer:
         norm = torch.linalg.vector_norm(self._gradient).div_(scale)
         poison = (norm + self._loss).mul_(0)
         self._poison += poison
-        go = self._count > poison  # false with no rows, and false against NaN
+        go = self._count.gt(poison)  # false with no rows, and false against NaN
         if self.max_norm is not None:
             scale *= (norm / self.max_norm).clamp_(min=1)
         self.steps += go

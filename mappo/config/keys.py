@@ -107,6 +107,9 @@ class PPOKeys(Section):
     lr_final: Annotated[float, Field(gt=0, le=1)] = key(
         0.02, "The share of the learning rate that is left when its schedule ends"
     )
+    lr_kl: Positive | None = key(
+        0.02, "Cut an actor's learning rate while its updates have more KL; null never does"
+    )
     gamma: Fraction = key(0.99, "Discount per decision")
     gae_lambda: Fraction = key(0.95, "GAE's trade of bias (0) against variance (1)")
     epochs: Count = key(4, "Passes over each rollout")

@@ -17,6 +17,7 @@ from mappo.models.probe import (
     describe,
     distinct_axes,
     expect,
+    expect_gradient,
     expendable,
     explained,
     named,
@@ -111,6 +112,13 @@ def _check_actor(policy: GroupPolicy, name: str, encoder: bool, one: Inputs, oth
         memory = initial_memory(policy.actor, axes[1], CPU)
     _expect_memory(who, memory, axes[1:], "[B, A, ...]")
     _check_behaviour(who, run, one, other, memory)
+    if not encoder:
+        expect_gradient(who, policy.actor, lambda: run(one, memory)[0])
+    if policy.keys.memory != "none" and memory is None:
+        _warn(
+            f"{who} has no memory, and model.memory={policy.keys.memory} cannot add one to it. "
+            "Define initial_memory(batch), and use mappo.Memory inside it."
+        )
     # Agents act one by one once deployed, so their rows must not mix either.
     mixed = tree_map(lambda a, b: torch.cat([a[:, :, :1], b[:, :, 1:]], 2), one, other)
     plain, moved = run(one, memory)[0], run(mixed, memory)[0]
@@ -153,6 +161,7 @@ def _check_critic(networks: Networks, one: CriticInputs, other: CriticInputs) ->
         memory = initial_memory(networks.critic, batch, CPU)
     _expect_memory(who, memory, (batch,), "[B, ...]")
     _check_behaviour(who, run, one, other, memory)
+    expect_gradient(who, networks.critic, lambda: run(one, memory)[0])
     if networks.sees_actions and _steady(run, one, memory):
         group = one.groups[trained[0]]
         assert group.action is not None

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 from math import ceil, gcd, prod
+from operator import itemgetter
 
 import torch
 from gymnasium import Space
@@ -12,10 +13,11 @@ from torch.nn import functional
 from mappo.models.moments import RunningMoments
 from mappo.ranks import ALONE, Ranks
 from mappo.spaces import Leaf, leaves, nest
-from mappo.trees import Tree, tree_get
+from mappo.trees import Tree, tree_get, tree_map
 
 CLIP = 10.0  # standard deviations
 LARGEST_SIDE = 128  # larger images are averaged down first
+BLOCK = 1 << 21  # numbers that the statistics take in at a time
 GRID_SAMPLE = 1 << 22  # numbers per update from which a grid's statistics are taken
 
 
@@ -83,8 +85,12 @@ class Featurizer(nn.Module):
         if not self.normalize:
             return
         if self._numbers:
-            numbers = _gather(tree, self._numbers, observed.ndim, torch.float32)
-            self.moments.update(numbers, observed, ranks)
+            steps = max(1, BLOCK // (observed[0].numel() * len(self.moments.shift)))
+            for start in range(0, len(observed), steps):  # so that no copy is as large as a rollout
+                rows = slice(start, start + steps)
+                block = tree_map(itemgetter(rows), tree)
+                numbers = _gather(block, self._numbers, observed.ndim, torch.float32)
+                self.moments.update(numbers, observed[rows], ranks)
         for grid in self.grids:
             assert isinstance(grid, Grid)
             grid.update(tree, observed, ranks)

@@ -1,6 +1,5 @@
 """One greedy step of a trained policy as a function of named tensors, fit to be exported."""
 
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mappo.models.actor import Actor
+from mappo.models.copies import copied
 from mappo.models.inputs import Inputs
 from mappo.models.players import GroupPolicy, Recall, call_model
 from mappo.models.probe import random_tree
@@ -51,7 +51,7 @@ class GreedyActor(nn.Module):
     def __init__(self, policy: GroupPolicy) -> None:
         super().__init__()
         self.group = policy.group
-        self.policy = policy = deepcopy(policy).cpu().eval()
+        self.policy = policy = copied(policy).cpu().eval()
         self.single_agents = _acts_alone(policy)
         self._takes_first = not isinstance(policy.actor, Actor)  # which may read it for anything
         self._fresh = policy.initial_recall(1)

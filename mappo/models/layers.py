@@ -55,7 +55,9 @@ class MLP(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)  # here an activation works in place with no view to undo
         if self.fused and not torch.is_autocast_enabled(x.device.type):
-            rows = relu_layers(rows, [p for layer in self for p in layer._parameters.values()])
+            rows = relu_layers(
+                rows, [p for x in self for p in x._parameters.values() if p is not None]
+            )
         else:
             rows = super().forward(rows)
         return rows.view(*x.shape[:-1], self.width)
@@ -80,7 +82,14 @@ class CNN(nn.Sequential):
         convolutions.append(nn.Conv2d(channels, filters, kernel))
         layers = [part for c in convolutions for part in (initialized(c, keys), activation(keys))]
         super().__init__(*layers, nn.Flatten())
-        self.width = filters * cells
+        self.width, self._covered = filters * cells, len(convolutions) == cells == 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._covered:
+            return super().forward(x)
+        # One kernel covers the board, and the same sums are quicker as a matrix product.
+        conv: Any = self[0]
+        return self[1](nn.functional.linear(x.flatten(1), conv.weight.flatten(1), conv.bias))
 
 
 class DefaultEncoder(nn.Module):

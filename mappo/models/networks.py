@@ -1,7 +1,6 @@
 """Everything with weights or statistics in one run, built from the spec and the keys."""
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from mappo.config.keys import CriticKeys, ModelKeys
 from mappo.errors import UsageError
 from mappo.models import probe
 from mappo.models.actor import Actor
+from mappo.models.copies import copied
 from mappo.models.critic import Critic
 from mappo.models.features import Featurizer
 from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
@@ -51,7 +51,7 @@ class Networks(nn.Module):
         fixed = fixed or {}
         self.trained = tuple(name for name in spec.groups if name not in fixed)
         self.sees_actions = plan.actions
-        self.bfloat16 = False
+        self.autocast = False
         self.players = ByGroup()
         for name, group in spec.groups.items():
             self.players[name] = fixed.get(name) or build_policy(group, keys, own)
@@ -90,9 +90,9 @@ class Networks(nn.Module):
         return CriticInputs(groups, first, state, self.state(state, torch.ones_like(first)))
 
     def use_bfloat16(self) -> None:
-        self.bfloat16 = True
+        self.autocast = True
         for name in self.trained:
-            self.players[name].bfloat16 = True
+            self.players[name].autocast = True
 
     def learn_statistics(self, inputs: CriticInputs, ranks: Ranks) -> None:
         for name, group in inputs.groups.items():
@@ -102,7 +102,7 @@ class Networks(nn.Module):
 
     def values(self, inputs: CriticInputs, memory: Tree) -> tuple[dict[str, Tensor], Tree]:
         """Each trained group's `[T, B, A]` values, in standardised units."""
-        values, memory = call_model(self.critic, inputs, memory, self.bfloat16)
+        values, memory = call_model(self.critic, inputs, memory, self.autocast)
         return {self.trained[0]: values} if isinstance(values, Tensor) else values, memory
 
 
@@ -132,7 +132,7 @@ def _build(maker: Maker, argument: Any, role: str) -> nn.Module:
     name = getattr(maker, "__name__", type(maker).__name__)
     call = f"{name}({'space' if role == 'encoder' else 'spec'})"
     if isinstance(maker, nn.Module):
-        return deepcopy(maker).to(torch.device("cpu"))
+        return copied(maker).to(torch.device("cpu"))
     with probe.explained(f"The {role} is built as {call}"):
         module = maker(argument)
     if not isinstance(module, nn.Module):

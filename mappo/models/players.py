@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from mappo.config.keys import ModelKeys
+from mappo.errors import UsageError
 from mappo.models.actions import ActionCodec
-from mappo.models.distribution import Action, Distribution
+from mappo.models.actor import Actor
+from mappo.models.distribution import ILLEGAL, Action, Distribution
 from mappo.models.features import Featurizer
 from mappo.models.inputs import ActorSpec, Inputs
 from mappo.spec import GroupSpec, Slots
@@ -64,6 +66,8 @@ def call_model(
 
 def initial_memory(model: Any, batch: int, device: torch.device) -> Tree:
     memory = model.initial_memory(batch) if hasattr(model, "initial_memory") else None
+    if isinstance(memory, list):
+        raise UsageError("initial_memory(batch) gave a list. Give a tensor, or a tuple of them.")
     return tree_map(lambda x: x.detach().to(device).clone(), memory)
 
 
@@ -118,7 +122,7 @@ class GroupPolicy(Player):
     ) -> None:
         super().__init__(group, keys.normalize_observations)
         self.keys, self.agent_id = keys, agent_id
-        self.bfloat16 = False  # while training; a deployed policy computes in float32
+        self.autocast = False  # to bfloat16 while training, never once deployed
         self.actor = make_actor(self)
         low, high = LOG_STD_RANGE
         share = min(max((keys.log_std - low) / (high - low), 0.01), 0.99)
@@ -137,8 +141,10 @@ class GroupPolicy(Player):
         return replace(inputs, agent_id=one_hot.expand(*inputs.first.shape, -1))
 
     def forward(self, inputs: Inputs, memory: Tree) -> tuple[Distribution, Tree]:
-        inputs, bfloat16 = self.with_agent_id(inputs), self.bfloat16 and self.training
+        inputs, bfloat16 = self.with_agent_id(inputs), self.autocast and self.training
         outputs, memory = call_model(self.actor, inputs, memory, bfloat16)
+        if not isinstance(self.actor, Actor):  # a user's -inf would make the entropy NaN
+            outputs = outputs.clamp(min=ILLEGAL)
         return Distribution(outputs, inputs.action_mask, self.codec.runs, self.log_std()), memory
 
     def initial_recall(self, batch: int) -> Recall:

@@ -1,9 +1,8 @@
 """Try a user's model before training, on a batch whose axes all differ in size."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,10 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from mappo.errors import MappoError, UsageError
+from mappo.models.copies import copied
 from mappo.spaces import leaves, nest
 from mappo.spec import GroupSpec
-from mappo.trees import Tree, path_name, tree_items
+from mappo.trees import Tree, path_name, tree_items, tree_map
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def explained(context: str) -> Iterator[None]:
 
 def expendable(module: Any) -> Any:
     """A copy, whose running statistics may take the noise. Lazy layers need the call itself."""
-    return module if any(map(nn.parameter.is_lazy, module.parameters())) else deepcopy(module)
+    return module if any(map(nn.parameter.is_lazy, module.parameters())) else copied(module)
 
 
 def distinct_axes(taken: set[int]) -> tuple[int, int]:
@@ -84,10 +84,41 @@ def encoder_width(encoder: nn.Module, group: GroupSpec) -> int:
     axes = (*distinct_axes({slots, *sizes_in(group.observation_space)}), slots)
     tree = random_tree(group.observation_space, axes, np.random.default_rng(0))
     who = f"The encoder {type(encoder).__name__}"
-    with explained(f"{who} was given {describe('obs', tree)}, with {named(axes)}"), torch.no_grad():
-        output = expendable(encoder)(tree)
-    expect(who, output, axes, "features")
-    return output.shape[-1]
+    encoder = expendable(encoder)
+
+    def run(tree: Tree, axes: tuple[int, ...]) -> Tensor:
+        with explained(f"{who} was given {describe('obs', tree)}, with {named(axes)}"):
+            output = encoder(tree)
+        expect(who, output, axes, "features")
+        return output
+
+    with torch.no_grad():
+        width = run(tree, axes).shape[-1]
+        run(tree_map(lambda x: x[:1], tree), (1, *axes[1:]))  # as when acting
+        run(tree_map(lambda x: x[:, :1], tree), (axes[0], 1, slots))
+    expect_gradient(who, encoder, lambda: run(tree, axes))
+    return width
+
+
+def expect_gradient(who: str, model: nn.Module, run: Callable[[], Tensor]) -> None:
+    """Refuse a model whose weights training could not reach."""
+    known = set(model.parameters())
+    for module in model.modules():
+        for name, value in vars(module).items():
+            parts = value.values() if isinstance(value, dict) else value
+            if isinstance(value, list | tuple | dict) and any(
+                isinstance(part, nn.Module) and set(part.parameters()) - known for part in parts
+            ):
+                raise UsageError(
+                    f"{who} keeps layers in the plain {type(value).__name__} `{name}`, where they "
+                    "would be neither trained nor saved. Use nn.ModuleList or nn.ModuleDict."
+                )
+    with torch.enable_grad():
+        if any(weight.requires_grad for weight in known) and not run().requires_grad:
+            raise UsageError(
+                f"{who} returns a tensor with no gradient, so it would never learn. Remove the "
+                "detach(), no_grad() or NumPy from its forward, or freeze its weights."
+            )
 
 
 def named(axes: tuple[int, ...]) -> str:

@@ -6,7 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mappo
+from mappo.algorithm.precision import tensor_cores
 from mappo.trees import tree_map
+from mappo_envs.spread import Spread
 from tests.algorithm.training import run, small_trainer, weights
 
 aten = torch.ops.aten
@@ -69,7 +71,7 @@ class TapeRecorder:
     replays = 0
 
     def warm_up(self, function):
-        return function()
+        return function(), None
 
     def record(self, function, generators):
         with Tape() as tape:
@@ -113,6 +115,27 @@ def test_a_failed_capture_says_why_and_training_goes_on():
     replayed.loop.replay_graphs(Refusing())
     with pytest.warns(mappo.MappoWarning, match="without a CUDA graph: operation not permitted"):
         assert_same_training(replayed, eager, updates=4)
+
+
+def test_a_task_that_replaces_its_tensors_is_not_replayed():
+    class Counting(Spread):
+        def _advance(self, actions):
+            super()._advance(actions)
+            self.total = self.reward["agent"] + getattr(self, "total", 0)
+
+    trainer = small_trainer(Counting)
+    trainer.loop.replay_graphs(TapeRecorder())
+    with pytest.warns(mappo.MappoWarning, match="replaces its total"):
+        run(trainer, 1)
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+def test_tf32_is_switched_for_a_block_alone(tf32):
+    owners = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    before = [owner.fp32_precision for owner in owners]
+    with tensor_cores(tf32):
+        assert [owner.fp32_precision for owner in owners] == ["tf32" if tf32 else "ieee"] * 2
+    assert [owner.fp32_precision for owner in owners] == before
 
 
 def test_what_cannot_be_captured_is_named():

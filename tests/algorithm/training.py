@@ -24,6 +24,7 @@ SETTINGS = {
     "model.chunk": 5,
     "ppo.optimizer": "adam",
     "ppo.lr": 0.01,
+    "ppo.lr_kl": None,
     "ppo.critic_lr": None,
     "ppo.lr_schedule": "constant",
     "ppo.gamma": 0.9,
