@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mappo.callbacks import Callback
     from mappo.config import Config
     from mappo.errors import MappoError, MappoWarning, RunError, UsageError
-    from mappo.evaluation import evaluate
+    from mappo.evaluation import Evaluation, Score, evaluate
     from mappo.export import export_onnx
     from mappo.models.inputs import ActorSpec, CriticInputs, CriticSpec, Inputs
     from mappo.models.memory import Memory
@@ -31,6 +31,7 @@ __all__ = [
     "CriticPass",
     "CriticSpec",
     "EnvSpec",
+    "Evaluation",
     "GroupSpec",
     "Inputs",
     "MappoError",
@@ -39,6 +40,7 @@ __all__ = [
     "Outcome",
     "Policy",
     "RunError",
+    "Score",
     "Slots",
     "TimeStep",
     "Trainer",
@@ -54,7 +56,7 @@ _MODULES = {
     "callbacks": ("Callback",),
     "config": ("Config",),
     "errors": ("MappoError", "MappoWarning", "RunError", "UsageError"),
-    "evaluation": ("evaluate",),
+    "evaluation": ("Evaluation", "Score", "evaluate"),
     "export": ("export_onnx",),
     "models.inputs": ("ActorSpec", "CriticInputs", "CriticSpec", "Inputs"),
     "models.memory": ("Memory",),

@@ -116,6 +116,7 @@ def _description(name: str, actor: GreedyActor) -> dict[str, Any]:
         }
 
     return {
+        "format": 1,
         "group": name,
         "row": "agent" if actor.single_agents else "group",
         "inputs": [entry(port) for port in actor.inputs],

@@ -1,10 +1,14 @@
-"""The examples, and the code in the pages on models, run as they are written."""
+"""The examples, and the code in the manual, run as they are written."""
 
 import re
 import runpy
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
+
+import mappo
 
 ROOT = Path(__file__).parents[1]
 ENDINGS = {
@@ -30,3 +34,22 @@ def test_a_pages_code_trains(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     exec(compile(code, f"{page}.md", "exec"), {"__name__": "page"})
     assert list(tmp_path.glob("runs/*/metrics.jsonl"))
+
+
+def test_the_readme_and_the_page_on_policies_run(monkeypatch):
+    def code(page):
+        return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+    load = mappo.Config.load
+    with monkeypatch.context() as patch:  # the same presets, for one small update
+        small = ("steps=1", "rollout.envs=2", "rollout.length=25", "rollout.workers=0")
+        patch.setattr(mappo.Config, "load", lambda preset: load(preset, *small))
+        names = {"mappo": mappo, "np": np, "onnxruntime": onnxruntime}
+        exec(*code("README.md"), names)
+        assert set(names["rewards"]) == {"agent_0", "agent_1", "agent_2"}
+        mappo.Trainer(mappo.Config.load("tictactoe")).train(progress=False)
+    mappo.export_onnx("runs/spread-1", "out")
+    for block in code("docs/policies.md"):
+        exec(block, names)
+    assert len(names["result"].scores["player"].returns) == 500
+    assert names["actions"].shape == (3,)

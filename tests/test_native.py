@@ -100,3 +100,10 @@ def test_forgetting_the_infos_of_a_masked_group_is_warned_of():
     group = GroupSpec(("a",), Discrete(2), Discrete(2), masked=True)
     with pytest.warns(MappoWarning, match="infos"):
         assert stack_observations(group, ["a"], {"a": 0}, None)[1].all()
+
+
+@pytest.mark.parametrize("mask", [np.array([0, 0, -1e9]), np.array([0, 0, -100], np.int8)])
+def test_a_mask_meant_to_be_added_to_logits_is_refused(mask):
+    group = GroupSpec(("a",), Discrete(2), Discrete(3), masked=True)
+    with pytest.raises(UsageError, match="1 for a legal action"):
+        stack_observations(group, ["a"], {"a": 0}, {"a": {"action_mask": mask}})

@@ -60,7 +60,7 @@ def _document(result: "Evaluation", flags: Namespace) -> dict[str, Any]:
         for name, score in result.scores.items()
     }
     settings = {name: getattr(flags, name) for name in ("run", "episodes", "sample", "seed")}
-    return {**settings, "env": lineup.env_id, "groups": groups}
+    return {"format": 1, **settings, "env": lineup.env_id, "groups": groups}
 
 
 def _text(result: "Evaluation", flags: Namespace) -> str:

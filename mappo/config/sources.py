@@ -81,6 +81,8 @@ def _locate(source: str | os.PathLike[str]) -> Path:
                 f"{path} is a folder with no config.yaml. Give a run folder or a file."
             )
         return path / "config.yaml"
+    if path.suffix == ".safetensors":
+        raise UsageError(f"{path} holds weights, not a config. Start from it with init_from={path}")
     if os.path.exists(path):
         return path
     word = os.fspath(source)

@@ -90,7 +90,7 @@ def claimed(sweep: Sweep) -> Iterator[None]:
     try:
         _refuse_another(sweep)  # again, now that nobody else can be starting there
         if not (sweep.folder / MANIFEST).exists():
-            manifest = {"grid": sweep.keys, "variants": _settings(sweep)}
+            manifest = {"format": 1, "grid": sweep.keys, "variants": _settings(sweep)}
             (sweep.folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         yield
     finally:

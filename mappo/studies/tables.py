@@ -75,7 +75,9 @@ def definitions(tables: Sequence[Table]) -> list[str]:
     for table in tables:
         for result in table.results:
             if result.scoring:
-                name = f"{result.line.label} in {table.panel.environment}"
+                name = table.panel.environment
+                if len({other.scoring for other in table.results}) > 1:
+                    name = f"{result.line.label} in {name}"
                 scorings.setdefault(result.scoring, []).append(name)
     for scoring, names in scorings.items():
         which = f" (for {'; '.join(dict.fromkeys(names))})" if len(scorings) > 1 else ""

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from mappo.algorithm import muon
+from mappo.algorithm.losses import adapt_lr_share
 from mappo.algorithm.optimizer import Optimizer
-from tests.algorithm.training import weights
+from tests.algorithm.training import final, run, small_trainer, weights
 
 
 @pytest.mark.parametrize("shape", [(12, 40), (16, 16)])
@@ -50,3 +51,18 @@ def test_momentum_does_not_move_a_skipped_step(factor, rows):
     optimizer.accumulate(model(x).sum() * factor, torch.tensor(rows))
     optimizer.step(0.1)
     assert torch.equal(weights(model), before)
+
+
+def test_the_share_of_the_learning_rate_follows_the_kl():
+    kl = torch.tensor([0.02, 0.03125, 5, 0, 0, 5])
+    share = torch.tensor([0.5, 0.5, 0.5, 0.5, 0.9, 0.012])
+    expected = torch.tensor([0.5, 0.4, 0.25, 0.6, 1, 0.01])
+    torch.testing.assert_close(adapt_lr_share(share, kl, 0.02), expected)
+
+
+def test_a_rate_that_is_far_too_high_is_brought_down():
+    def last_kl(limit):
+        settings = {"ppo.optimizer": "muon", "ppo.lr": 0.1, "ppo.epochs": 4, "ppo.lr_kl": limit}
+        return final(run(small_trainer("mappo/spread", settings), 12), "kl/agent")
+
+    assert last_kl(0.002) < 0.005 < 0.02 < last_kl(None)

@@ -187,3 +187,17 @@ def test_each_rank_takes_a_gpu_of_its_own():
         own_gpu("cuda:0", 1, 2)
     with pytest.raises(UsageError, match="torch sees 1"):
         own_gpu("auto", 1, 1)
+
+
+def with_an_encoder_of_its_own(rank):
+    join(rank)
+    torch.manual_seed(rank)
+    encoder = torch.nn.Linear(18, 4)
+    trainer = Trainer(tiny("env.id=mappo/spread"), encoder=encoder)
+    torch.save(trainer.networks.state_dict(), f"rank{rank}.pt")
+
+
+def test_ranks_start_from_the_same_weights_whoever_drew_them():
+    endings = [p.wait() for p in [Process(with_an_encoder_of_its_own, r) for r in (0, 1)]]
+    assert codes(endings) == [0, 0], endings
+    assert equal(*(torch.load(f"rank{rank}.pt") for rank in (0, 1)))
