@@ -4,7 +4,8 @@ A step must be skipped without asking the host: when a group has no rows in a mi
 gradient is not finite. The flat buffer is also the one message that ranks exchange per step.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,10 @@ from torch import Tensor
 from mappo.algorithm import muon
 from mappo.ranks import ALONE, Ranks
 
-_ADAM = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+# The kernel behind torch.optim.Adam(fused=True).
+_fused_adam: Callable[..., None] = partial(
+    torch._fused_adam_, beta1=0.9, beta2=0.999, weight_decay=0.0, amsgrad=False, maximize=False
+)
 
 
 class Optimizer:
@@ -63,19 +67,17 @@ class Optimizer:
         if self.max_norm is not None:
             scale *= (norm / self.max_norm).clamp_(min=1)
         self.steps += go
-        # The kernel behind torch.optim.Adam(fused=True). Here it moves zeros, to give the change.
-        torch._fused_adam_(
-            [self._change.zero_()],
+        _fused_adam(
+            [self._change.zero_()],  # it moves zeros, which gives the change
             [self._gradient],
             [self.mean],
             [self.square],
             [],
             [self.steps.float()],
-            lr=lr,  # type: ignore[arg-type]
+            lr=lr,
             eps=self.eps,
             grad_scale=scale,
             found_inf=(~go).float(),
-            **_ADAM,  # type: ignore[arg-type]
         )
         for stack in self._stacks:
             stack.write_changes(go * lr)
