@@ -1,12 +1,13 @@
 # simple_spread with a GRU in actor and critic: a starting point for tasks that need memory.
 env:
   id: mappo/spread
-steps: 1_800_000
-rollout: {envs: 512, length: 25}
-model: {agent_id: false, memory: gru, chunk: 5}
+steps: 3_000_000
+rollout: {envs: 256, length: 25}
+model: {agent_id: false, hidden: [64], layer_norm: true, memory: gru, chunk: 5}
+critic: {own_observation: true}
 ppo:
+  lr: 4e-3
   lr_kl: null
-  lr: 6e-3
   gamma: 0.9
   gae_lambda: 0.8
   epochs: 2

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from mappo.adapters import EnvSource, cpu_allowance
+from mappo.algorithm.schedules import ENTROPY, ENTROPY_WITH_TURNS
 from mappo.config import Config
 from mappo.errors import UsageError
 from mappo.groups import as_globs, assign_groups, single_out
@@ -59,6 +60,9 @@ def make_plan(config: Config, source: EnvSource, device: torch.device, own_actor
             "a single agent by its name."
         )
     chosen = _critic(config, spec) | _agent_id(config, spec, own_actor)
+    if config.ppo.entropy == "auto":
+        turns = ENTROPY_WITH_TURNS, "agents take turns, and self-play must keep exploring"
+        chosen["ppo.entropy"] = turns if source.turn_based else (ENTROPY, "agents act at once")
     if isinstance(config.groups, str):
         rule = {"auto": "the same spaces, and the same name apart from a number"}
         rule |= {"shared": "the same spaces", "separate": "one agent each"}

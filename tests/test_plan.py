@@ -74,3 +74,11 @@ def test_the_estimate_of_a_rollouts_size_is_close(keys):
     trainer = small_trainer(Churn, keys, "rollout.length=20")
     stored = [x for _, x in tree_items(trainer.loop.collector.rollout) if torch.is_tensor(x)]
     assert trainer.parts.plan.rollout_bytes == pytest.approx(sum(x.nbytes for x in stored), rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("env", "entropy"), [("mappo/spread", 0.01), ("classic/tictactoe-v3", 0.05)]
+)
+def test_games_with_turns_explore_more(env, entropy):
+    assert plan(None, f"env.id={env}").config.ppo.entropy == entropy
+    assert plan(None, f"env.id={env}", "ppo.entropy=0.2").config.ppo.entropy == 0.2

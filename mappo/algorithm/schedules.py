@@ -7,6 +7,9 @@ from torch import Tensor
 
 from mappo.config.keys import PPOKeys
 
+ENTROPY = 0.01
+ENTROPY_WITH_TURNS = 0.05  # with less, self-play settles on a few lines and forgets the others
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -20,6 +23,7 @@ def scheduled(keys: PPOKeys, progress: float) -> Rates:
     progress = min(progress, 1.0)
     left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + cos(pi * progress)) / 2}
     share = keys.lr_final + (1 - keys.lr_final) * left[keys.lr_schedule]
-    final = keys.entropy if keys.entropy_final is None else keys.entropy_final
-    entropy = keys.entropy + (final - keys.entropy) * progress
+    first = ENTROPY if keys.entropy == "auto" else keys.entropy
+    final = first if keys.entropy_final is None else keys.entropy_final
+    entropy = first + (final - first) * progress
     return Rates(keys.lr * share, (keys.critic_lr or keys.lr) * share, entropy)

@@ -115,7 +115,9 @@ class PPOKeys(Section):
     epochs: Count = key(4, "Passes over each rollout")
     minibatches: Count = key(4, "Optimiser steps per epoch")
     clip: Positive = key(0.2, "How far the probability ratio may move from 1")
-    entropy: NonNegative = key(0.01, "Weight of the entropy bonus")
+    entropy: NonNegative | Auto = key(
+        "auto", "Weight of the entropy bonus; auto is 0.01, or 0.05 where agents take turns"
+    )
     entropy_final: NonNegative | None = key(
         None, "The entropy weight moves linearly to this over schedule_steps; null holds it"
     )
