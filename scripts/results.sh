@@ -45,7 +45,7 @@ baseline vmas-navigation fixed.agent=random
 trial() { # FOLDER ENVIRONMENT STEPS, then how to score
   local words=("env.id=$2" "steps=$3" threads=1 rollout.workers=0 --seeds 2)
   sweep "defaults/$1" "${words[@]}" "${@:4}"
-  sweep "defaults/$1-grid" ppo.gae_lambda=0.9 ppo.lr_kl=null "${words[@]}" "${@:4}" \
+  sweep "defaults/$1-grid" ppo.gae_lambda=0.9 ppo.lr_kl=null ppo.entropy=0.01 "${words[@]}" "${@:4}" \
     --grid ppo.optimizer=adam,muon ppo.lr=1e-3,3e-3
 }
 trial speaker-listener mappo/speaker_listener 300000

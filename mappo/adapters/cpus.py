@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -34,3 +35,14 @@ def _words(file: Path) -> list[str]:
         return file.read_text().split()
     except OSError:
         return []
+
+
+def keep_apart(pids: list[int]) -> None:
+    """Give each process its own share of our CPUs.
+
+    Workers are all woken by one process, so Linux tends to queue them on its core.
+    """
+    cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    for index, pid in enumerate(pids if len(pids) <= len(cpus) else ()):
+        with suppress(OSError):  # it may have ended already, which is reported elsewhere
+            os.sched_setaffinity(pid, cpus[index :: len(pids)])

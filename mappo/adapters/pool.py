@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from mappo.adapters.arrays import Plan
+from mappo.adapters.cpus import keep_apart
 from mappo.adapters.shard import Recipe
 from mappo.errors import MappoError, RunError, UsageError
 from mappo.imports import loaded_files
@@ -108,6 +109,7 @@ class Pool:
                 for i in range(workers):
                     share = range(envs * i // workers, envs * (i + 1) // workers)
                     self._workers.append(Worker(share, file))
+            keep_apart([worker.process.pid for worker in self._workers])
             self._calls = plan.carve(self.memory)["notes", "calls"]
             for worker in self._workers:
                 worker.send(loaded_files(), payload, worker.indices)

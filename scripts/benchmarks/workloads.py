@@ -36,7 +36,7 @@ WORKLOADS = {
 }
 SUITES = {
     "core": ["MLP", "GRU", "ENCODER"],
-    "python": ["PYTHON", "PYTHON-0", "MPE2-ALONE"],
+    "workers": ["PYTHON", "PYTHON-0", "MPE2-ALONE"],
     "scale": ["AGENTS-40", "AGENTS-400", "BASE", "ENVS-X10", "LENGTH-X10"],
     "spaces": ["NESTED", "FLAT"],
 }
