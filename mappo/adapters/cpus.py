@@ -40,7 +40,7 @@ def _words(file: Path) -> list[str]:
 def keep_apart(pids: list[int]) -> None:
     """Give each process its own share of our CPUs.
 
-    Workers are all woken by one process, so Linux tends to queue them on its core.
+    Workers are all woken by one process, so Linux may queue them on its core.
     """
     cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     for index, pid in enumerate(pids if len(pids) <= len(cpus) else ()):
