@@ -14,11 +14,11 @@ preset() { # NAME, then more words
   sweep "presets/$1" "$1" threads=1 rollout.workers=0 --seeds 3 "${@:2}"
 }
 
-sweep presets/spread spread --seeds 5 --eval ${mpe}spread-v4
-sweep presets/spread-local spread threads=1 critic.input=local --seeds 3 --eval ${mpe}spread-v4
-preset spread-gru --eval ${mpe}spread-v4
+sweep presets/spread spread --seeds 5 --episodes 300 --eval ${mpe}spread-v4
+sweep presets/spread-local spread threads=1 critic.input=local --seeds 3 --episodes 300 --eval ${mpe}spread-v4
+preset spread-gru --episodes 300 --eval ${mpe}spread-v4
 preset spread-best --episodes 500 --eval ${mpe}spread-v4
-preset spread-paper --eval ${mpe}spread-v4
+preset spread-paper --episodes 300 --eval ${mpe}spread-v4
 preset reference --episodes 500 --eval ${mpe}reference-v3
 preset speaker-listener --episodes 500 --eval ${mpe}speaker_listener-v4
 preset tag --episodes 200 --eval ${mpe}tag-v4 fixed.agent=random
