@@ -74,7 +74,7 @@ def _warm_start(loop: Loop, source: str) -> list[str]:
             f"init_from={source} has the groups {', '.join(policy['groups'])}, but this run trains "
             f"{', '.join(trained)}. Give them the same names with the key groups."
         )
-    actors = tuple(f"networks/players.{name}." for name in known)
+    actors = tuple(map(policy_file.actor_prefix, known))
     misfit = _misfit(_under(actors, live), _under(actors, saved))
     if (activation := policy["model"]["activation"]) != loop.config.model.activation:
         misfit = f"its model.activation is {activation}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mappo.errors import MappoWarning, UsageError
 from mappo.run.files import DamagedFile, pack, unpack, write_atomically, writing
-from mappo.run.policy_file import POLICY
+from mappo.run.policy_file import POLICY, actor_prefix
 
 FOLDER, BEST = "checkpoints", "best.safetensors"
 
@@ -72,7 +72,7 @@ def save(run: Path, checkpoint: Checkpoint, keep: int, best: bool) -> None:
     if best:
         write_atomically(run / FOLDER / BEST, data)
     write_atomically(run / FOLDER / f"step-{checkpoint.counters.env_steps:012}.safetensors", data)
-    prefixes = tuple(f"networks/players.{name}." for name in checkpoint.policy["groups"])
+    prefixes = tuple(map(actor_prefix, checkpoint.policy["groups"]))
     actors = {name: x for name, x in checkpoint.shared.items() if name.startswith(prefixes)}
     write_atomically(run / POLICY, pack({"policy": checkpoint.policy}, actors))
     for old in _by_age(run)[keep:]:

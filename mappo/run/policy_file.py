@@ -45,7 +45,7 @@ def describe(policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> di
 
 def weights(policies: Mapping[str, GroupPolicy]) -> dict[str, Tensor]:
     return {
-        _prefix(name) + key: value
+        actor_prefix(name) + key: value
         for name, policy in policies.items()
         for key, value in policy.state_dict().items()
     }
@@ -65,7 +65,7 @@ def read(
     for name, group in groups.items():
         with torch.random.fork_rng(devices=[]):  # first weights, drawn only to be overwritten
             policies[name] = build_policy(group, keys, own)
-        prefix = _prefix(name)
+        prefix = actor_prefix(name)
         mine = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
         try:
             policies[name].load_state_dict(mine)
@@ -119,5 +119,6 @@ def _maker(role: str, name: str, own: OwnModels, trust: bool) -> Maker:
         raise UsageError(f"{error} Or pass the policy's {role} as {role}=.") from None
 
 
-def _prefix(group: str) -> str:
+def actor_prefix(group: str) -> str:
+    """How the names of a group's tensors start, in a policy and in a checkpoint."""
     return f"networks/players.{group}."
