@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mappo.algorithm.learner import ActorPass, CriticPass
+    from mappo.algorithm.passes import ActorPass, CriticPass
     from mappo.callbacks import Callback
     from mappo.config import Config
     from mappo.errors import MappoError, MappoWarning, RunError, UsageError
@@ -52,7 +52,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "algorithm.learner": ("ActorPass", "CriticPass"),
+    "algorithm.passes": ("ActorPass", "CriticPass"),
     "callbacks": ("Callback",),
     "config": ("Config",),
     "errors": ("MappoError", "MappoWarning", "RunError", "UsageError"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from mappo.algorithm.learner import ActorPass, CriticPass
+from mappo.algorithm.passes import ActorPass, CriticPass
 from mappo.algorithm.rollout import Rollout
 from mappo.errors import MappoWarning, UsageError
 

@@ -12,9 +12,10 @@ from mappo.algorithm.collector import Collector
 from mappo.algorithm.episodes import EpisodeLog, Episodes
 from mappo.algorithm.faults import any_fault, name_fault
 from mappo.algorithm.graphs import CudaRecorder, Replayed, warn_eager
-from mappo.algorithm.learner import ActorPass, CriticPass, Learner
+from mappo.algorithm.learner import Learner
+from mappo.algorithm.passes import ActorPass, CriticPass
 from mappo.algorithm.rollout import Rollout
-from mappo.algorithm.schedules import scheduled
+from mappo.algorithm.schedules import Rates, scheduled
 from mappo.algorithm.teams import Afterlife, Teams
 from mappo.assembly import Assembly, stream_seed
 from mappo.errors import RunError
@@ -39,6 +40,7 @@ class Loop:
         tf32 = config.precision != "float32" if device.type == "cuda" else None
         if config.precision == "bfloat16":
             self.networks.use_bfloat16()
+        taped = config.cpu_tapes and device.type == "cpu" and config.precision != "bfloat16"
         teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
 
         self.env: Any = parts.source.open(
@@ -64,6 +66,7 @@ class Loop:
                 plan.block_steps,
                 keep_outputs=config.ppo.kl_penalty > 0,
                 tf32=tf32,
+                taped=taped,
             )
         except BaseException:
             self.env.close()
@@ -80,11 +83,12 @@ class Loop:
             actor_terms,
             critic_terms,
             tf32,
+            plan.threads if taped else 0,
         )
         groups = plan.spec.groups
         self._logs = {k: EpisodeLog(plan.envs, len(g.agents), device) for k, g in groups.items()}
         self.episodes: dict[str, Episodes] = {}  # those that the latest rollout touched
-        self._rates, self._replays = scheduled(config.ppo, 0), False
+        self._rates = Rates(*torch.zeros(3, device=device))  # a graph can only read tensors
         self._collect: Callable[[], Any] = self._collect_and_count
         self._update: Callable[[], Any] = lambda: self.learner.update(
             self.collector.rollout, self._rates
@@ -111,12 +115,11 @@ class Loop:
 
         horizon = self.config.schedule_steps or self.config.steps
         rates = scheduled(self.config.ppo, self.env_steps / horizon)
-        # A graph reads its rates from tensors. Without one, numbers are quicker.
-        self._rates = tree_map(Tensor.fill_, self._rates, rates) if self._replays else rates
+        tree_map(Tensor.fill_, self._rates, rates)
         tensors = self._update()
-        optimizers = {f"the actor of group {k!r}": o for k, o in self.learner.optimizers.items()}
-        optimizers["the critic"] = self.learner.critic_optimizer
-        flags = {name: optimizer.diverged for name, optimizer in optimizers.items()}
+        actors = self.learner.actors.items()
+        flags = {f"the actor of group {k!r}": actor.optimizer.diverged for k, actor in actors}
+        flags["the critic"] = self.learner.critic.optimizer.diverged
         metrics, totals, diverged = _read(tensors, sums, flags)
         if totals.pop("fault")[0]:
             before = self.env_steps // self.steps_per_update * self.collector.length
@@ -136,19 +139,17 @@ class Loop:
 
     def replay_graphs(self, recorder: CudaRecorder) -> None:
         """From here on, capture and replay what can be."""
-        device, generators = self.generator.device, [self.generator]
+        generators = [self.generator]
         if hasattr(self.env, "clock") and hasattr(self.env, "generator"):
             both = [*generators, self.env.generator]
             self._collect = Replayed("The rollout", self._collect, both, recorder, self.env)
         else:
             warn_eager("The rollout", "that needs a tensor task with a `clock` and a `generator`.")
-        terms = self.learner.actor_terms or self.learner.critic_terms  # a replay skips their Python
+        terms = self.learner.has_terms  # a replay skips their Python
         if self.config.ppo.target_kl is not None or self.ranks.size > 1 or terms:
             warn_eager("The update", "it has a KL stop, several ranks, or a loss term of yours.")
             return
-        self._rates = tree_map(lambda rate: torch.tensor(rate, device=device), self._rates)
         self._update = Replayed("The update", self._update, generators, recorder)
-        self._replays = True
 
     def _collect_and_count(self) -> tuple[dict[str, Episodes], dict[str, Tensor], Tensor]:
         """Collect. Returns the episodes, a `[sum, count]` for each mean, and the fault flag."""

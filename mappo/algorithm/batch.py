@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mappo.algorithm.advantages import gae, standardize
+from mappo.algorithm.chunks import Block
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.teams import Teams
 from mappo.config.keys import PPOKeys
@@ -38,6 +39,13 @@ class Batch:
 
     def counted(self, mask: Tensor) -> Tensor:
         return mask if self.valid is None else mask & self.valid
+
+    def gather(self, block: Block) -> "Batch":
+        inputs, targets = block.steps((self.inputs, self.targets))
+        memories = block.memory((self.actor_memory, self.critic_memory))
+        return Batch(
+            inputs, targets, *memories, self.log_std, block.valid if block.padded else None
+        )
 
 
 @torch.no_grad()

@@ -4,7 +4,9 @@ A chunk is `chunk` consecutive steps of one environment, with all its agents. Fe
 have chunks of one step. Every shape is fixed: what does not divide is padded and masked.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from math import ceil
 from typing import TypeVar
 
@@ -24,13 +26,16 @@ class Block:
     rows: Tensor  # [chunk, n] into the flattened [T, B]
     valid: Tensor  # [chunk, n, 1] false on padding
     padded: bool = True  # whether any of `valid` can be false
-    in_order: bool = False  # it is the whole rollout as it lies, so nothing need be copied
+    start: int | None = None  # its first chunk, if the others follow as they lie in the rollout
 
     def steps(self, tree: T) -> T:
         """From `[T, B, ...]` to `[chunk, n, ...]`."""
         axes, rows = self.rows.shape, self.rows.flatten()
-        if self.in_order:
-            return tree_map(lambda x: x.reshape(*axes, *x.shape[2:]), tree)
+        if self.start is not None:
+            span, length = slice(self.start, self.start + axes[1]), axes[0]
+            return tree_map(
+                lambda x: x.flatten(0, 1).unflatten(0, (length, -1))[:, span].contiguous(), tree
+            )
         return tree_map(lambda x: x.flatten(0, 1).index_select(0, rows).unflatten(0, axes), tree)
 
     def memory(self, tree: T) -> T:
@@ -66,7 +71,14 @@ class Chunking:
     @property
     def in_order(self) -> bool:
         """Whether the one minibatch is the rollout as it lies."""
-        return self.minibatches == self.blocks == 1 and self.chunk in (1, self.length)
+        return self.minibatches == 1 and self.chunk in (1, self.length)
+
+    def epochs(self, count: int, generator: torch.Generator) -> Iterator[tuple[list[Block], bool]]:
+        """Each minibatch of each epoch, and whether that epoch is the last."""
+        for epoch in range(count):
+            if epoch == 0 or self.minibatches > 1:  # a single one is the same every time
+                minibatches = self.epoch(generator)
+            yield from ((blocks, epoch == count - 1) for blocks in minibatches)
 
     def epoch(self, generator: torch.Generator) -> list[list[Block]]:
         """Each minibatch as its blocks. Every step of the rollout is valid in exactly one."""
@@ -85,12 +97,11 @@ class Chunking:
         rows = times.clamp(max=self.length - 1) * self.envs + (chunks % self.envs)[:, None]
 
         padded = bool(self.length % self.chunk or self.chunks % self.minibatches)
-        return [
-            [
-                Block(part, part_rows.contiguous(), part_valid[..., None], padded, self.in_order)
-                for part, part_rows, part_valid in zip(
-                    *(x.tensor_split(self.blocks, -1) for x in minibatch), strict=True
-                )
-            ]
-            for minibatch in zip(chunks, rows, valid, strict=True)
-        ]
+        minibatches: list[list[Block]] = [[] for _ in chunks]
+        edges = [self.minibatch_chunks * i // self.blocks for i in range(self.blocks + 1)]
+        for start, stop in pairwise(edges):
+            parts = [x[..., start:stop].contiguous() for x in (chunks, rows, valid)]
+            parts[-1] = parts[-1][..., None]
+            for blocks, (a, b, c) in zip(minibatches, zip(*parts, strict=True), strict=True):
+                blocks.append(Block(a, b, c, padded, start if self.in_order else None))
+        return minibatches

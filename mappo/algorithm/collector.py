@@ -1,6 +1,5 @@
 """Collection: one actor call per group and step, and the critic over many steps at once."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from math import ceil, nan
 from typing import Any
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout, StepWriter, allocate
+from mappo.algorithm.tapes import Tapes
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks
-from mappo.models.players import Move, initial_memory
+from mappo.models.players import Move, Recall, initial_memory
 from mappo.spec import BatchedEnv, Outcome, TimeStep, View
 from mappo.trees import Tree, tree_items, tree_map
 
@@ -31,6 +31,7 @@ class Collector:
         block_steps: int = 1 << 16,
         keep_outputs: bool = False,
         tf32: bool | None = None,
+        taped: bool = False,
     ) -> None:
         self.env, self.networks, self.generator = env, networks, generator
         self.view = tree_map(torch.clone, view if networks.state else replace(view, state=None))
@@ -42,9 +43,9 @@ class Collector:
         self._block = max(1, block_steps // env.num_envs)
         self._valued = 0  # steps of this rollout that the critic has seen
         self.rollout = rollout = self._allocate(chunk, keep_outputs)
-        # Inference mode is quicker, but a model of the user's might keep a tensor made in it.
-        own_models = any(player.reads_tree for player in self.players.values())
-        self._quickly: Any = nullcontext if own_models else torch.inference_mode
+        self.tapes = tapes = Tapes([networks], taped)
+        self._act = tapes(self._choose)
+        self._value, self._bootstrap = tapes(self._value_steps), tapes(self._value_view)
         seen = replace(rollout.inputs, state_features=None)  # made when the critic's turn comes
         self._write_before = StepWriter((seen, rollout.decisions), keep_time_axis=True)
         self._write_after = StepWriter((rollout.outcomes, rollout.done), keep_time_axis=False)
@@ -62,17 +63,15 @@ class Collector:
 
     def _collect(self, rollout: Rollout) -> None:
         self._valued, self.metrics = 0, {}
+        self.tapes.review()
         for final_values in rollout.final_values.values():
             final_values.fill_(nan)  # so that a missing bootstrap cannot pass for a value of 0
         for t in range(self.length):
             if t % rollout.chunk == 0:
                 for name, stored in rollout.actor_memory.items():
                     _store(stored, t // rollout.chunk, self.recalls[name].memory)
-            with self._quickly():
-                moves = self._moves(self.view)
-                state = tree_map(lambda x: x[None], self.view.state)
-                seen = CriticInputs(self._inputs(self.view, moves), self.view.first[None], state)
-                self._write_before(t, (seen, {k: move.decisions for k, move in moves.items()}))
+            moves, to_store = self._act(self.view, self.recalls)
+            self._write_before(t, to_store)
             step = self.env.step({k: tree_map(torch.clone, m.action) for k, m in moves.items()})
             self._write_after(t, (step.outcomes, step.view.first))
             self.recalls = {k: m.recall.paid(step.outcomes[k].reward) for k, m in moves.items()}
@@ -84,12 +83,18 @@ class Collector:
             reward, live = outcome.reward, rollout.inputs.groups[name].live
             reward.copy_(torch.where(live, reward, reward.nan_to_num(0, 0, 0)))
         self._value_until(self.length)
-        _store(rollout.values, self.length, self._bootstrap(self.view))
+        _store(rollout.values, self.length, self._bootstrap(self.view, *self._memories))
 
-    def _moves(self, view: View) -> dict[str, Move]:
+    def _choose(self, view: View, recalls: dict[str, Recall]) -> tuple[dict[str, Move], Tree]:
+        moves = self._moves(view, recalls)
+        state = tree_map(lambda x: x[None], view.state)
+        seen = CriticInputs(self._inputs(view, moves), view.first[None], state)
+        return moves, (seen, {name: move.decisions for name, move in moves.items()})
+
+    def _moves(self, view: View, recalls: dict[str, Recall]) -> dict[str, Move]:
         with tensor_cores(self.tf32):
             return {
-                name: player.step(view.groups[name], self.recalls[name], self.generator)
+                name: player.step(view.groups[name], recalls[name], self.generator)
                 for name, player in self.players.items()
             }
 
@@ -101,9 +106,9 @@ class Collector:
                 groups[name] = replace(move.inputs, action=action[None])
         return groups
 
-    def _values(self, inputs: CriticInputs) -> tuple[dict[str, Tensor], Tree]:
+    def _values(self, inputs: CriticInputs, memory: Tree) -> tuple[dict[str, Tensor], Tree]:
         with tensor_cores(self.tf32):
-            values, memory = self.networks.values(inputs, self.critic_memory)
+            values, memory = self.networks.values(inputs, memory)
         moments = self.networks.value_moments
         return {name: moments[name].restore(values[name]) for name in moments}, memory
 
@@ -116,14 +121,18 @@ class Collector:
                 stop = min(stop, start - start % chunk + chunk)
                 if start % chunk == 0:
                     _store(rollout.critic_memory, start // chunk, self.critic_memory)
-            steps = slice(start, stop)
-            inputs = tree_map(lambda x, steps=steps: x[steps], rollout.inputs)
-            if self.networks.state is not None:
-                features = self.networks.state(inputs.state, torch.ones_like(inputs.first))
-                _store(rollout.inputs.state_features, steps, features)
-            values, self.critic_memory = self._values(inputs)
-            _store(rollout.values, steps, values)
+            self.critic_memory = self._value(start, stop, self.critic_memory)
             self._valued = stop
+
+    def _value_steps(self, start: int, stop: int, memory: Tree) -> Tree:
+        steps = slice(start, stop)
+        inputs = tree_map(lambda x: x[steps], self.rollout.inputs)
+        if self.networks.state is not None:
+            features = self.networks.state(inputs.state, torch.ones_like(inputs.first))
+            _store(self.rollout.inputs.state_features, steps, features)
+        values, memory = self._values(inputs, memory)
+        _store(self.rollout.values, steps, values)
+        return memory
 
     def _value_final(self, t: int, step: TimeStep) -> None:
         if self.critic_memory is not None:
@@ -134,16 +143,22 @@ class Collector:
             for name, slots in step.final.groups.items()
         }
         final = View(groups, torch.zeros_like(step.final.first), step.final.state)
-        _store(self.rollout.final_values, t, self._bootstrap(final))
+        _store(self.rollout.final_values, t, self._bootstrap(final, *self._memories))
 
-    def _bootstrap(self, view: View) -> dict[str, Tensor]:
+    def _value_view(
+        self, view: View, recalls: dict[str, Recall], memory: Tree
+    ) -> dict[str, Tensor]:
         """Value a view that is not part of the rollout. No memory moves on."""
         if self.networks.sees_actions or self._needs_recall:
-            groups = self._inputs(view, self._moves(view))
+            groups = self._inputs(view, self._moves(view, recalls))
         else:
             groups = {name: p.perceive(view.groups[name]) for name, p in self.players.items()}
         inputs = self.networks.critic_inputs(view, groups)
-        return {name: values[0] for name, values in self._values(inputs)[0].items()}
+        return {name: values[0] for name, values in self._values(inputs, memory)[0].items()}
+
+    @property
+    def _memories(self) -> tuple[dict[str, Recall], Tree]:
+        return self.recalls, self.critic_memory
 
     @property
     def _needs_recall(self) -> bool:
@@ -159,7 +174,7 @@ class Collector:
     @torch.no_grad()
     def _allocate(self, chunk: int, keep_outputs: bool) -> Rollout:
         """The shapes come from a move that is thought through but not played."""
-        moves, trained = self._moves(self.view), self.networks.trained
+        moves, trained = self._moves(self.view, self.recalls), self.networks.trained
         decisions: dict[str, Any] = {name: moves[name].decisions for name in trained}
         if not keep_outputs:
             decisions = {name: replace(d, outputs=None) for name, d in decisions.items()}

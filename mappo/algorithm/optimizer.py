@@ -27,13 +27,15 @@ class Optimizer:
         max_norm: float | None,
         ranks: Ranks = ALONE,
         with_muon: bool = False,
+        shares: int = 1,  # how many threads may accumulate at once, each into a sum of its own
     ) -> None:
         parameters = list(parameters)
         self.parameters = [p for p in parameters if p.requires_grad]
         self.eps, self.max_norm, self.ranks = eps, max_norm, ranks
         sizes = [p.numel() for p in self.parameters]
         size, device = sum(sizes), parameters[0].device if parameters else None
-        self._sums = torch.zeros(size + 2, device=device)
+        self._shares = [torch.zeros(size + 2, device=device) for _ in range(shares)]
+        self._sums = self._shares[0]
         self._gradient, self._loss, self._count = self._sums[:size], *self._sums[size:]
         self._change, self.mean, self.square = (torch.zeros(size, device=device) for _ in range(3))
         self._changes = [
@@ -48,16 +50,20 @@ class Optimizer:
     def diverged(self) -> Tensor:
         return self._poison.isnan()
 
-    def accumulate(self, loss_sum: Tensor, count: Tensor) -> None:
+    def accumulate(self, loss_sum: Tensor, count: Tensor, share: int = 0) -> None:
         """Add the gradient of a loss summed over `count` rows."""
         if not loss_sum.requires_grad:  # a model whose weights are all frozen
             return
         gradients = torch.autograd.grad(loss_sum, self.parameters, materialize_grads=True)
-        self._sums += torch.cat([x.reshape(-1) for x in (*gradients, loss_sum.detach(), count)])
+        flat = [x.reshape(-1) for x in (*gradients, loss_sum.detach(), count)]
+        self._shares[share].add_(torch.cat(flat))
 
     @torch.no_grad()
     def step(self, lr: Tensor | float) -> Tensor:
         """Step along the mean of what was accumulated on all ranks. Returns the gradient's norm."""
+        for share in self._shares[1:]:
+            self._sums += share
+            share.zero_()
         self.ranks.sum(self._sums)
         scale = self._count.clamp(min=1)
         norm = torch.linalg.vector_norm(self._gradient).div_(scale)

@@ -162,6 +162,9 @@ class Config(Section):
     precision: Literal["tf32", "float32", "bfloat16"] = key(
         "tf32", "Of the networks' matrix products; tf32 is float32 on a CPU"
     )
+    cpu_tapes: bool = key(
+        True, "On a CPU, replay the models' recorded kernel calls; false to step through their code"
+    )
     cuda_graphs: bool = key(False, "Replay the rollout and the update as CUDA graphs")
     name: str | None = key(None, "Names the run folder; null takes the environment's name")
     run_dir: str | None = key(None, "The run folder; null takes the next free runs/NAME-N")

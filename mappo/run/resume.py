@@ -15,8 +15,8 @@ from mappo.run.trust import require_trust
 
 # Keys that say how long and where a run goes on, or where its code now lies; not what it learns.
 CHANGEABLE = (
-    *("steps", "device", "threads", "precision", "cuda_graphs", "checkpoint.", "eval."),
-    *("rollout.workers", "ppo.block_steps", "env.timeout_seconds"),
+    *("steps", "device", "threads", "precision", "cpu_tapes", "cuda_graphs"),
+    *("checkpoint.", "eval.", "rollout.workers", "ppo.block_steps", "env.timeout_seconds"),
     *("env.id", "model.encoder", "model.actor", "model.critic", "fixed.", "trust"),
 )
 

@@ -81,7 +81,7 @@ def test_the_kl_stop_is_per_group():
     keys = {"groups": "separate", "ppo.epochs": 6, "ppo.target_kl": 1e-7}
     trainer = small_trainer(Match, keys, actor=Still)
     run(trainer, 1)
-    assert [int(o.steps) for o in trainer.loop.learner.optimizers.values()] == [2, 6]
+    assert [int(a.optimizer.steps) for a in trainer.loop.learner.actors.values()] == [2, 6]
 
 
 def test_the_kl_penalty_holds_the_policy_back_and_adapts():

@@ -109,7 +109,8 @@ def test_a_group_with_no_decision_in_a_minibatch_stands_still():
     keys = {"groups": "separate", "rollout.envs": 1, "ppo.minibatches": 8, "ppo.epochs": 1}
     trainer = small_trainer(GuessTheNumber, keys)
     rollout = collect(trainer)
-    for name, optimizer in trainer.loop.learner.optimizers.items():
+    for name, actor in trainer.loop.learner.actors.items():
+        optimizer = actor.optimizer
         assert 0 < optimizer.steps == rollout.inputs.groups[name].acting.sum() < 8
 
 

@@ -1,0 +1,143 @@
+"""What each network does in an update: a backward pass over a block, and an optimiser step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import hardtanh
+
+from mappo.algorithm import losses
+from mappo.algorithm.batch import Batch
+from mappo.algorithm.optimizer import Optimizer
+from mappo.algorithm.schedules import Rates
+from mappo.algorithm.tally import Tally, weighted
+from mappo.config.keys import PPOKeys
+from mappo.models.distribution import Action, Distribution
+from mappo.models.inputs import CriticInputs, Inputs
+from mappo.models.networks import Networks
+from mappo.models.players import GroupPolicy
+
+LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
+
+
+@dataclass(frozen=True)
+class ActorPass:
+    """One group's forward pass over one minibatch, for a loss term of your own."""
+
+    group: str
+    actor: torch.nn.Module
+    inputs: Inputs
+    distribution: Distribution  # `.outputs` is what the actor returned
+    action: Action
+    log_prob: Tensor  # [T, B, A]
+    advantage: Tensor  # [T, B, A]
+    mask: Tensor  # [T, B, A] the rows that count
+
+
+@dataclass(frozen=True)
+class CriticPass:
+    """The critic's forward pass over one minibatch, for one group, in standardised units."""
+
+    group: str
+    critic: torch.nn.Module
+    inputs: CriticInputs
+    value: Tensor  # [T, B, A]
+    target: Tensor  # [T, B, A]
+    mask: Tensor  # [T, B, A] the rows that count
+
+
+class ActorLearner:
+    def __init__(
+        self,
+        group: str,
+        policy: GroupPolicy,
+        keys: PPOKeys,
+        optimizer: Optimizer,
+        terms: Sequence[Callable[[ActorPass], Tensor]],
+    ) -> None:
+        self.group, self.policy, self.keys = group, policy, keys
+        self.optimizer, self.terms = optimizer, terms
+        self.kl_weight = optimizer.mean.new_tensor(keys.kl_penalty)
+        self.lr_share = optimizer.mean.new_ones(())
+
+    def backward(self, block: Batch, rates: Rates, measure: bool, share: int = 0) -> Tally:
+        name, policy, targets = self.group, self.policy, block.targets[self.group]
+        old, advantage = targets.old, targets.advantage
+        inputs = replace(block.inputs.groups[name], action=None)  # that is for the critic alone
+        distribution, _ = policy(inputs, block.actor_memory[name])
+        log_prob, entropy = distribution.log_prob_and_entropy(old.action)
+        log_ratio = hardtanh(log_prob - old.log_prob, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+        surrogate = losses.policy_loss(log_ratio, advantage, self.keys.clip)
+        loss, kl = surrogate + -rates.entropy * entropy, None
+        if old.outputs is not None:
+            runs, log_std = policy.codec.runs, block.log_std[name]
+            kl = Distribution(old.outputs, inputs.action_mask, runs, log_std).kl(distribution)
+            loss = loss + self.kl_weight * kl
+        mask = block.counted(inputs.acting)
+        for term in self.terms:
+            results = (distribution, old.action, log_prob, advantage, mask)
+            loss = loss + term(ActorPass(name, policy.actor, inputs, *results))
+        weight = mask.flatten().float()
+        self.optimizer.accumulate(loss.flatten().dot(weight), weight.sum(), share)
+        if not measure:
+            return {}
+        log_ratio = log_ratio.detach()
+        rows = {
+            f"policy_loss/{name}": surrogate,
+            f"entropy/{name}": entropy,
+            f"kl/{name}": losses.approximate_kl(log_ratio) if kl is None else kl,
+            f"clip_fraction/{name}": (log_ratio.exp() - 1).abs() > self.keys.clip,
+        }
+        return weighted(rows, weight)
+
+    def step(self, rates: Rates) -> Tally:
+        norm = self.optimizer.step(rates.lr * self.lr_share if self.keys.lr_kl else rates.lr)
+        return {(f"grad_norm/{self.group}",): torch.stack([norm, torch.ones_like(norm)])}
+
+    def adapt(self, kl: Tensor) -> dict[str, Tensor]:
+        """Move what follows the KL, for the next update."""
+        keys, moved = self.keys, {}
+        if keys.kl_penalty:
+            weight = losses.adapt_kl_penalty(self.kl_weight, kl, keys.kl_penalty_target)
+            moved[f"kl_penalty/{self.group}"] = self.kl_weight.copy_(weight)
+        if keys.lr_kl:
+            share = losses.adapt_lr_share(self.lr_share, kl, keys.lr_kl)
+            moved[f"lr_share/{self.group}"] = self.lr_share.copy_(share)
+        return moved
+
+
+class CriticLearner:
+    def __init__(
+        self,
+        networks: Networks,
+        keys: PPOKeys,
+        optimizer: Optimizer,
+        terms: Sequence[Callable[[CriticPass], Tensor]],
+    ) -> None:
+        self.networks, self.keys, self.optimizer, self.terms = networks, keys, optimizer, terms
+
+    def backward(self, block: Batch, rates: Rates, measure: bool, share: int = 0) -> Tally:
+        values, _ = self.networks.values(block.inputs, block.critic_memory)
+        sums, counts, tally = [], [], Tally()
+        for name, targets in block.targets.items():
+            value, clip, delta = values[name], self.keys.value_clip, self.keys.huber_delta
+            loss = losses.value_loss(value, targets.value, targets.target, clip, delta)
+            mask = block.counted(block.inputs.groups[name].live)
+            weight = mask.flatten().float()
+            if measure:
+                tally |= weighted({f"value_loss/{name}": loss}, weight)
+            for term in self.terms:
+                results = (value, targets.target, mask)
+                loss = loss + term(CriticPass(name, self.networks.critic, block.inputs, *results))
+            sums.append(loss.flatten().dot(weight))
+            counts.append(weight.sum())
+        self.optimizer.accumulate(sum(sums[1:], sums[0]), sum(counts[1:], counts[0]), share)
+        return tally
+
+    def step(self, rates: Rates) -> Tally:
+        norm = self.optimizer.step(rates.critic_lr)
+        return {("critic_grad_norm",): torch.stack([norm, torch.ones_like(norm)])}
+
+
+NetworkLearner = ActorLearner | CriticLearner

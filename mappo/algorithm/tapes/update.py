@@ -1,0 +1,114 @@
+"""The learner's three stages on tapes, with the networks' passes spread over two lanes.
+
+Each minibatch is cut into a share per lane. A share has its own gradient sum, so the result does
+not depend on which lane took it, or when.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from math import ceil
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor, nn
+
+from mappo.algorithm import tally as tallies
+from mappo.algorithm.batch import Batch
+from mappo.algorithm.chunks import Block, Chunking
+from mappo.algorithm.passes import NetworkLearner
+from mappo.algorithm.rollout import Rollout
+from mappo.algorithm.schedules import Rates
+from mappo.algorithm.tally import Tally
+from mappo.algorithm.tapes.lanes import Job, run_jobs
+from mappo.algorithm.tapes.taped import Tapes
+from mappo.models.networks import Networks
+from mappo.trees import tree_map
+
+if TYPE_CHECKING:
+    from mappo.algorithm.learner import Learner
+
+FEWEST_ROWS = 256
+
+
+def lanes_for(networks: Networks, chunking: Chunking, threads: int) -> int:
+    """Two, unless the kernels are so small that the lanes would queue for Python's lock."""
+    agents = max(len(networks.players[name].group.agents) for name in networks.trained)
+    chunks = chunking.minibatch_chunks
+    return 2 if threads > 1 and chunks > 1 and chunks * agents >= FEWEST_ROWS else 1
+
+
+class TapedUpdate:
+    def __init__(self, plain: "Learner", lanes: int) -> None:
+        networks, chunking = plain.networks, plain.chunking
+        models: list[nn.Module] = [actor.policy for actor in plain.actors.values()]
+        models += [networks.critic, networks.value_moments, *filter(None, [networks.state])]
+        models += [player.featurizer for player in networks.players.values()]
+        self.tapes = tapes = Tapes(models)
+        steps = min(chunking.block_steps, chunking.minibatch_chunks * chunking.chunk)
+        steps = ceil(steps / chunking.chunk / lanes) * chunking.chunk
+        self._chunking = replace(chunking, block_steps=steps) if lanes > 1 else chunking
+        self._generator, self._lanes = plain.generator, lanes
+        # A tape finds these where it left them, so each update copies into them.
+        self._rates = Rates(*torch.zeros(3, device="cpu"))
+        self._rollout: Rollout | None = None
+        self._batch: Batch | None = None
+
+        unless_ranks = tapes if plain.ranks.size == 1 else lambda function: function
+        self._prepare = unless_ranks(lambda: plain.prepare(cast(Rollout, self._rollout)))
+        self._learn_statistics = unless_ranks(
+            lambda: plain.learn_statistics(cast(Rollout, self._rollout))
+        )
+        learners: list[NetworkLearner] = [*plain.actors.values(), plain.critic]
+        self._steps = {x: unless_ranks(partial(x.step, self._rates)) for x in learners}
+        self._backwards = {
+            x: [tapes(partial(self._backward, x, share)) for share in range(lanes)]
+            for x in learners
+        }
+
+    def takes(self, rollout: Rollout) -> bool:
+        self._rollout = self._rollout or rollout
+        return rollout is self._rollout and self.tapes.review()
+
+    def prepare(self, rollout: Rollout) -> tuple[Batch, dict[str, Tensor]]:
+        batch, metrics = self._prepare()
+        self._batch = self._batch or batch
+        if batch is not self._batch:
+            tree_map(lambda old, new: old is new or old.copy_(new), self._batch, batch)
+        return self._batch, metrics
+
+    def train(
+        self, learners: Sequence[NetworkLearner], batch: Batch, rates: Rates, epochs: int
+    ) -> Tally:
+        tree_map(Tensor.fill_, self._rates, rates)
+        minibatches = list(self._chunking.epochs(epochs, self._generator))
+        parts = [[Tally() for _ in range(self._lanes)] for _ in learners]
+        pairs = zip(learners, parts, strict=True)
+        run_jobs([self._job(learner, minibatches, part) for learner, part in pairs], self._lanes)
+        tally = Tally()
+        for share in chain.from_iterable(parts):
+            tallies.add(tally, share)
+        return tally
+
+    def learn_statistics(self, rollout: Rollout) -> None:
+        self._learn_statistics()
+
+    def _job(
+        self,
+        learner: NetworkLearner,
+        minibatches: list[tuple[list[Block], bool]],
+        tally: list[Tally],  # for each share
+    ) -> Job:
+        def task(share: int, blocks: list[Block], measure: bool) -> None:
+            for block in blocks[share :: self._lanes]:
+                tallies.add(tally[share], self._backwards[learner][share](block, measure))
+
+        for blocks, last_epoch in minibatches:
+            yield [partial(task, share, blocks, last_epoch) for share in range(self._lanes)]
+            norm = self._steps[learner]()
+            tallies.add(tally[0], norm if last_epoch else {})
+
+    def _backward(self, learner: NetworkLearner, share: int, block: Block, measure: bool) -> Tally:
+        assert self._batch is not None
+        return learner.backward(self._batch.gather(block), self._rates, measure, share)
