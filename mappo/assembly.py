@@ -47,7 +47,7 @@ def assemble(
     own = _with_named_models(own, config)
     device = resolve_device(config.device)
     source = open_source(config.env, env, device)
-    plan = ranks.gather(make_plan(config, source, device, own.actor is not None))[0]
+    plan = ranks.gather(make_plan(config, source, device, own))[0]
     config = plan.config
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(stream_seed(plan.seed, "weights"))

@@ -15,6 +15,7 @@ from mappo.config import Config
 from mappo.errors import UsageError
 from mappo.groups import as_globs, assign_groups, single_out
 from mappo.models.features import is_grid
+from mappo.models.networks import OwnModels
 from mappo.spaces import flat_width, leaves, nbytes
 from mappo.spec import EnvSpec
 
@@ -51,7 +52,7 @@ def resolve_device(name: str) -> torch.device:
     return device
 
 
-def make_plan(config: Config, source: EnvSource, device: torch.device, own_actor: bool) -> Plan:
+def make_plan(config: Config, source: EnvSource, device: torch.device, own: OwnModels) -> Plan:
     grouped = assign_groups(source.spec, config.groups)
     spec = single_out(grouped, config.fixed)
     if not set(spec.groups) - set(config.fixed):
@@ -59,7 +60,8 @@ def make_plan(config: Config, source: EnvSource, device: torch.device, own_actor
             "Every group is fixed, so there is nothing to train. Leave one out of `fixed`, or fix "
             "a single agent by its name."
         )
-    chosen = _critic(config, spec) | _agent_id(config, spec, own_actor)
+    repeats = source.state_repeats and not own  # a model of the user's may count on the state
+    chosen = _critic(config, spec, repeats) | _agent_id(config, spec, own.actor is not None)
     if config.ppo.entropy == "auto":
         turns = ENTROPY_WITH_TURNS, "agents take turns, and self-play must keep exploring"
         chosen["ppo.entropy"] = turns if source.turn_based else (ENTROPY, "agents act at once")
@@ -111,7 +113,7 @@ def _auto_threads() -> int:
     return max(1, min(8, cpu_allowance() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
-def _critic(config: Config, spec: EnvSpec) -> dict[str, tuple[Any, str]]:
+def _critic(config: Config, spec: EnvSpec, repeats: bool) -> dict[str, tuple[Any, str]]:
     keys, chosen = config.critic, dict[str, tuple[Any, str]]()
     agents = sum(len(group.agents) for group in spec.groups.values())
     joint = sum(len(g.agents) * flat_width(g.observation_space) for g in spec.groups.values())
@@ -125,6 +127,8 @@ def _critic(config: Config, spec: EnvSpec) -> dict[str, tuple[Any, str]]:
     if kind == "auto":
         if keys.pool in ("mean", "attention"):
             chosen["critic.input"] = "observations", "critic.pool asks for them"
+        elif repeats and agents > 1:
+            chosen["critic.input"] = "observations", "the state() only repeats them"
         elif state is not None and (agents <= FEW_AGENTS or state != joint):
             chosen["critic.input"] = "state", "the environment has a state()"
         elif state is not None:

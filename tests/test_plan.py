@@ -9,7 +9,7 @@ from mappo.models.networks import OwnModels
 from mappo.trees import tree_items
 from tests.adapters.small_envs import Echo
 from tests.algorithm.small_tasks import Churn, Match
-from tests.algorithm.training import small_trainer
+from tests.algorithm.training import StandIn, small_trainer
 
 
 def plan(env, *words):
@@ -26,6 +26,8 @@ def plan(env, *words):
         (Match, ["env.kwargs.agents=1"], ("local", "none", True, False)),
         (Match, ["env.kwargs.agents=9"], ("observations", "mean", True, False)),
         (None, ["env.id=mappo/spread"], ("state", "none", False, True)),
+        (None, ["env.id=mpe/simple_spread-v4"], ("observations", "none", False, True)),
+        (None, ["env.id=sisl/multiwalker-v10"], ("state", "none", True, True)),
         (None, ["env.id=mappo/spread", "env.kwargs.N=9"], ("observations", "mean", True, False)),
     ],
 )
@@ -57,6 +59,11 @@ def test_what_auto_picks_and_that_it_says_why(env, words, expected):
 def test_what_cannot_work_is_refused(words, message):
     with pytest.raises(mappo.UsageError, match=message):
         plan(Match, *words)
+
+
+def test_a_critic_of_the_users_gets_the_state_even_if_that_repeats_the_observations():
+    config = mappo.Config(device="cpu").replace("env.id=mpe/simple_spread-v4")
+    assert assemble(config, None, OwnModels(critic=StandIn)).plan.config.critic.input == "state"
 
 
 def test_the_default_rollout_shrinks_for_large_observations():

@@ -13,7 +13,7 @@ from mappo.adapters.games.report import Game, Report
 from mappo.adapters.games.rllib import natural_order
 from mappo.adapters.masks import MaskReader, find_mask, random_action
 from mappo.adapters.recorder import moment
-from mappo.adapters.state import working_state_space
+from mappo.adapters.state import repeats_observations, working_state_space
 from mappo.adapters.values import Misfit, fields
 from mappo.errors import UsageError
 from mappo.groups import auto_groups, stem
@@ -34,6 +34,7 @@ class Findings:
     spec: EnvSpec
     turn_based: bool
     step_seconds: float
+    state_repeats: bool
 
 
 def probe(game: Game, capacity: int | None, late_masks: bool) -> Findings:
@@ -41,7 +42,7 @@ def probe(game: Game, capacity: int | None, late_masks: bool) -> Findings:
     state_space = working_state_space(game.env)
     roster = game.roster()
     trial = _Trial(game, by_kind=capacity is not None)
-    trial.gives_masks = late_masks
+    trial.gives_masks, trial.state_repeats = late_masks, bool(roster) and state_space is not None
     for agent in roster:
         trial.meet(agent)
     auto_groups(trial.spaces)  # refuses unusable spaces before anything is drawn from them
@@ -65,7 +66,8 @@ def probe(game: Game, capacity: int | None, late_masks: bool) -> Findings:
         for name, group in auto_groups(spaces).items()
     }
     seconds = median(trial.seconds or [0.0])
-    return Findings(EnvSpec(groups, state_space), trial.saw_waiting, seconds)
+    repeats = trial.state_repeats and bool(trial.seconds) and not trial.saw_waiting
+    return Findings(EnvSpec(groups, state_space), trial.saw_waiting, seconds, repeats)
 
 
 class _Trial:
@@ -75,7 +77,7 @@ class _Trial:
         self._rng = np.random.default_rng(0)
         self.gives_masks = False
         self.spaces: dict[AgentID, tuple[Space, Space]] = {}  # by agent, or else by kind
-        self.saw_waiting = False
+        self.saw_waiting = self.state_repeats = False
         self.seconds: list[float] = []
 
     def meet(self, agent: AgentID) -> tuple[Space, Space]:
@@ -110,6 +112,8 @@ class _Trial:
             start = time.perf_counter()
             report = self._game.step(actions)
             self.seconds.append(time.perf_counter() - start)
+            seen = map(report.observations.get, self.spaces)
+            self.state_repeats = self.state_repeats and repeats_observations(self._game.env, seen)
 
     def is_masked(self, group: GroupSpec) -> bool:
         space = group.observation_space

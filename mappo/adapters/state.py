@@ -1,6 +1,6 @@
 """Whether an environment has a global state, and its space."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,17 @@ def working_state_space(env: Any) -> Space | None:
         return None
     declared = _attribute(env, "state_space")
     return declared if _fits(declared, state) else _inferred(state)
+
+
+def repeats_observations(env: Any, observations: Iterable[Any]) -> bool:
+    """Whether what `state()` returns now is these observations end to end."""
+    method = state_method(env)
+    try:
+        state = as_numbers(method()) if method else None
+    except Exception:
+        return False
+    parts = [x.ravel() for x in map(as_numbers, observations) if x is not None]
+    return state is not None and bool(parts) and np.array_equal(state, np.concatenate(parts))
 
 
 def _attribute(env: Any, name: str) -> Any:

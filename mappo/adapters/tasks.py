@@ -42,7 +42,7 @@ class TaskSource:
             try:
                 self.api = "VMAS" if isinstance(task, VmasEnv) else "tensor task"
                 self.spec: EnvSpec = task.spec
-                self.turn_based = False
+                self.turn_based = self.state_repeats = False
                 self.step_seconds = 0.0
                 self._probe(task)
             finally:

@@ -5,6 +5,7 @@ from typing import Any
 from gymnasium import Space
 
 from mappo.adapters.games import dialects
+from mappo.adapters.games.converted import cut_idle_work
 from mappo.adapters.games.dialects import NOT_AGENTS, agent_space
 from mappo.adapters.games.report import Report
 from mappo.adapters.masks import idle_action
@@ -15,6 +16,7 @@ class ParallelGame:
 
     def __init__(self, env: Any) -> None:
         self.env = env
+        cut_idle_work(env)
         self._alive: list[Any] = []
         self._lingering: list[Any] = []  # finished, but still listed in `agents`
 
