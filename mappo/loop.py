@@ -89,6 +89,7 @@ class Loop:
         self._logs = {k: EpisodeLog(plan.envs, len(g.agents), device) for k, g in groups.items()}
         self.episodes: dict[str, Episodes] = {}  # those that the latest rollout touched
         self._rates = Rates(*torch.zeros(3, device=device))  # a graph can only read tensors
+        self._count = self.collector.tapes(self._count_episodes)
         self._collect: Callable[[], Any] = self._collect_and_count
         self._update: Callable[[], Any] = lambda: self.learner.update(
             self.collector.rollout, self._rates
@@ -153,14 +154,17 @@ class Loop:
 
     def _collect_and_count(self) -> tuple[dict[str, Episodes], dict[str, Tensor], Tensor]:
         """Collect. Returns the episodes, a `[sum, count]` for each mean, and the fault flag."""
-        rollout, episodes, sums = self.collector.collect(), {}, {}
+        self.collector.collect()
+        episodes, sums, fault = self._count()
+        return episodes, sums | {f"info/{k}": x for k, x in self.collector.metrics.items()}, fault
+
+    def _count_episodes(self) -> tuple[dict[str, Episodes], dict[str, Tensor], Tensor]:
+        rollout, episodes, sums = self.collector.rollout, {}, {}
         for name, log in self._logs.items():
             reward, live = rollout.outcomes[name].reward, rollout.inputs.groups[name].live
-            episodes[name] = found = log.add(reward, live, rollout.done)
-            sums[f"return/{name}"] = found.sum_and_count(found.returns)
-            sums[f"episode_length/{name}"] = found.sum_and_count(found.lengths)
+            episodes[name] = log.add(reward, live, rollout.done)
+            sums[f"return/{name}"], sums[f"episode_length/{name}"] = episodes[name].sums()
             sums[f"step_reward/{name}"] = torch.stack([reward.sum(), live.sum()])
-        sums |= {f"info/{name}": pair for name, pair in self.collector.metrics.items()}
         return episodes, sums, any_fault(rollout, self.networks).expand(2)
 
     def _over_ranks(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from mappo.algorithm.tapes import interpreter, taped
+
 # Tests run side by side, and threads that wait for a busy core are very slow.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -18,6 +20,12 @@ def scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     """Runs land in the test's own folder, and nothing is written to the home folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+
+
+@pytest.fixture(autouse=True)
+def no_quiet_fallback(monkeypatch):
+    """A tape that torch's interpreter refuses would still run, and hide that it got slower."""
+    monkeypatch.setattr(taped, "program", interpreter.interpreted)
 
 
 def pytest_runtest_setup(item):

@@ -128,7 +128,7 @@ class Collector:
         steps = slice(start, stop)
         inputs = tree_map(lambda x: x[steps], self.rollout.inputs)
         if self.networks.state is not None:
-            features = self.networks.state(inputs.state, torch.ones_like(inputs.first))
+            features = self.networks.state(inputs.state, inputs.first, masked=False)
             _store(self.rollout.inputs.state_features, steps, features)
         values, memory = self._values(inputs, memory)
         _store(self.rollout.values, steps, values)

@@ -22,9 +22,13 @@ class Episodes:
         """`[T + 1, B]`: the episodes that ended, and that this group took part in."""
         return self.ended & self._took_part().any(-1)
 
-    def sum_and_count(self, values: Tensor) -> Tensor:
-        counted = self.counted()
-        return torch.stack([(self.per_agent(values) * counted).sum(), counted.sum()])
+    def sums(self) -> list[Tensor]:
+        """The `[sum, count]` of the counted episodes' returns per agent, and of their lengths."""
+        agents = self._took_part().sum(-1)
+        counted = self.ended & (agents > 0)
+        weight, count = (counted / agents.clamp(min=1).double()).flatten(), counted.sum()
+        totals = [(weight @ x.flatten(0, 1)).sum() for x in (self.returns, self.lengths)]
+        return [torch.stack([total, count]) for total in totals]
 
     def _took_part(self) -> Tensor:
         return (self.lengths > 0) | (self.returns != 0)

@@ -69,8 +69,7 @@ def _suspects(rollout: Rollout, networks: Networks) -> Iterator[tuple[str | None
 
 
 def _not_finite(x: Tensor, axes: int) -> Tensor:
-    # A row's ends tell, with no copy of the rollout.
-    rows = x.unsqueeze(axes).flatten(axes)
-    if not rows.shape[-1]:
-        return rows.new_zeros(rows.shape[:-1], dtype=torch.bool)
-    return (rows.amin(-1) * 0 + rows.amax(-1) * 0).isnan()
+    # A row's sum tells, with no copy of the rollout. It is scaled so as not to overflow.
+    rows = x.unsqueeze(axes).flatten(axes).to(torch.promote_types(x.dtype, torch.float32))
+    width = rows.shape[-1]
+    return (rows @ rows.new_full((width,), 0.5 / max(width, 1)) * 0).isnan()

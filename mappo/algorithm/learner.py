@@ -91,7 +91,9 @@ class Learner:
             for blocks, last_epoch in self.chunking.epochs(epochs, self.generator):
                 for block in map(batch.gather, blocks):
                     for learner in learners:
-                        tallies.add(tally, learner.backward(block, rates, last_epoch))
+                        gradient, rows = learner.backward(block, rates)
+                        learner.optimizer.accumulate(gradient)
+                        tallies.add(tally, learner.measure(rows) if last_epoch else {})
                 for learner in learners:
                     norm = learner.step(rates)
                     tallies.add(tally, norm if last_epoch else {})

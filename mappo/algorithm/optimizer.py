@@ -50,13 +50,15 @@ class Optimizer:
     def diverged(self) -> Tensor:
         return self._poison.isnan()
 
-    def accumulate(self, loss_sum: Tensor, count: Tensor, share: int = 0) -> None:
-        """Add the gradient of a loss summed over `count` rows."""
+    def gradient(self, loss_sum: Tensor, count: Tensor) -> Tensor:
+        """The flat gradient of a loss summed over `count` rows, and then that loss and count."""
         if not loss_sum.requires_grad:  # a model whose weights are all frozen
-            return
+            return torch.zeros_like(self._sums)
         gradients = torch.autograd.grad(loss_sum, self.parameters, materialize_grads=True)
-        flat = [x.reshape(-1) for x in (*gradients, loss_sum.detach(), count)]
-        self._shares[share].add_(torch.cat(flat))
+        return torch.cat([x.reshape(-1) for x in (*gradients, loss_sum.detach(), count)])
+
+    def accumulate(self, gradient: Tensor, share: int = 0) -> None:
+        self._shares[share].add_(gradient)
 
     @torch.no_grad()
     def step(self, lr: Tensor | float) -> Tensor:

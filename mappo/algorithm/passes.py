@@ -17,8 +17,11 @@ from mappo.models.distribution import Action, Distribution
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks
 from mappo.models.players import GroupPolicy
+from mappo.trees import Tree
 
 LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
+
+Rows = Tree  # what a backward pass worked out for each row, from which its metrics are made
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class ActorLearner:
         self.kl_weight = optimizer.mean.new_tensor(keys.kl_penalty)
         self.lr_share = optimizer.mean.new_ones(())
 
-    def backward(self, block: Batch, rates: Rates, measure: bool, share: int = 0) -> Tally:
+    def backward(self, block: Batch, rates: Rates) -> tuple[Tensor, Rows]:
         name, policy, targets = self.group, self.policy, block.targets[self.group]
         old, advantage = targets.old, targets.advantage
         inputs = replace(block.inputs.groups[name], action=None)  # that is for the critic alone
@@ -79,17 +82,19 @@ class ActorLearner:
             results = (distribution, old.action, log_prob, advantage, mask)
             loss = loss + term(ActorPass(name, policy.actor, inputs, *results))
         weight = mask.flatten().float()
-        self.optimizer.accumulate(loss.flatten().dot(weight), weight.sum(), share)
-        if not measure:
-            return {}
-        log_ratio = log_ratio.detach()
-        rows = {
+        gradient = self.optimizer.gradient(loss.flatten().dot(weight), weight.sum())
+        return gradient, (surrogate, entropy, kl, log_ratio, weight)
+
+    @torch.no_grad()
+    def measure(self, rows: Rows) -> Tally:
+        name, (surrogate, entropy, kl, log_ratio, weight) = self.group, rows
+        metrics = {
             f"policy_loss/{name}": surrogate,
             f"entropy/{name}": entropy,
             f"kl/{name}": losses.approximate_kl(log_ratio) if kl is None else kl,
             f"clip_fraction/{name}": (log_ratio.exp() - 1).abs() > self.keys.clip,
         }
-        return weighted(rows, weight)
+        return weighted(metrics, weight)
 
     def step(self, rates: Rates) -> Tally:
         norm = self.optimizer.step(rates.lr * self.lr_share if self.keys.lr_kl else rates.lr)
@@ -117,22 +122,27 @@ class CriticLearner:
     ) -> None:
         self.networks, self.keys, self.optimizer, self.terms = networks, keys, optimizer, terms
 
-    def backward(self, block: Batch, rates: Rates, measure: bool, share: int = 0) -> Tally:
+    def backward(self, block: Batch, rates: Rates) -> tuple[Tensor, Rows]:
         values, _ = self.networks.values(block.inputs, block.critic_memory)
-        sums, counts, tally = [], [], Tally()
+        sums, counts, rows = [], [], {}
         for name, targets in block.targets.items():
             value, clip, delta = values[name], self.keys.value_clip, self.keys.huber_delta
             loss = losses.value_loss(value, targets.value, targets.target, clip, delta)
             mask = block.counted(block.inputs.groups[name].live)
             weight = mask.flatten().float()
-            if measure:
-                tally |= weighted({f"value_loss/{name}": loss}, weight)
+            rows[name] = loss, weight
             for term in self.terms:
                 results = (value, targets.target, mask)
                 loss = loss + term(CriticPass(name, self.networks.critic, block.inputs, *results))
             sums.append(loss.flatten().dot(weight))
             counts.append(weight.sum())
-        self.optimizer.accumulate(sum(sums[1:], sums[0]), sum(counts[1:], counts[0]), share)
+        return self.optimizer.gradient(sum(sums[1:], sums[0]), sum(counts[1:], counts[0])), rows
+
+    @torch.no_grad()
+    def measure(self, rows: Rows) -> Tally:
+        tally = Tally()
+        for name, (loss, weight) in rows.items():
+            tally |= weighted({f"value_loss/{name}": loss}, weight)
         return tally
 
     def step(self, rates: Rates) -> Tally:

@@ -9,7 +9,6 @@ Tally = dict[tuple[str, ...], Tensor]
 """For each set of metrics that cover the same rows: their sums, and then the count."""
 
 
-@torch.no_grad()
 def weighted(rows: dict[str, Tensor], weight: Tensor) -> Tally:
     columns = [x.flatten().float() for x in rows.values()]
     return {tuple(rows): torch.stack([*columns, torch.ones_like(weight)]) @ weight}

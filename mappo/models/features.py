@@ -52,8 +52,8 @@ class Featurizer(nn.Module):
                 blank = torch.tensor(leaf.starts, dtype=leaf.dtype).view(leaf.shape)
                 self.register_buffer(f"starts_{index}", blank, persistent=False)
 
-    def forward(self, tree: Tree, observed: Tensor) -> Tensor:
-        """`[..., width]` for `observed [...]`, and zeros where that is false."""
+    def forward(self, tree: Tree, observed: Tensor, masked: bool = True) -> Tensor:
+        """`[..., width]` for `observed [...]`, with zeros where that is false, if `masked`."""
         parts = []
         if self._numbers:
             numbers = _gather(tree, self._numbers, observed.ndim, torch.float32)
@@ -66,7 +66,7 @@ class Featurizer(nn.Module):
             parts.append(blank.scatter_(-1, index.clamp_(self.lowest, self.highest), 1.0))
         if not parts:
             return self.moments.shift.new_zeros(*observed.shape, 0)
-        return torch.where(observed[..., None], joined(parts), 0.0)
+        return torch.where(observed[..., None], joined(parts), 0.0) if masked else joined(parts)
 
     def blank_absent(self, tree: Tree, observed: Tensor) -> Tree:
         """The tree with harmless values where it is not observed: NaN times zero is NaN."""

@@ -77,5 +77,5 @@ class _Scan(torch.autograd.Function):
         flat = flat.flatten(0, 1)
         to_u, to_w, sums = flat[:, : 3 * size], flat[:, size:], flat.sum(0)
         dx = (to_w @ w).view(steps, rows, -1) if ctx.needs_input_grad[0] else None
-        du = (to_u.T @ before.flatten(0, 1)).roll(-size, 0)
-        return dx, dh, None, None, to_w.T @ x, du, sums[size:], sums[: 3 * size].roll(-size, 0)
+        dw, du = (x.T @ to_w).T, (before.flatten(0, 1).T @ to_u).T.roll(-size, 0)
+        return dx, dh, None, None, dw, du, sums[size:], sums[: 3 * size].roll(-size, 0)

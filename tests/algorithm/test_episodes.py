@@ -24,7 +24,7 @@ def test_an_episode_is_summed_across_rollouts():
     assert episodes.returns[episodes.ended].tolist() == [[7, 10], [8, 0]]
     assert episodes.lengths[episodes.ended].tolist() == [[3, 1], [1, 0]]
     # The second slot took no part in the second episode, so it is not averaged in.
-    assert episodes.sum_and_count(episodes.returns).tolist() == [8.5 + 8, 2]
+    assert episodes.sums()[0].tolist() == [8.5 + 8, 2]
 
 
 def watched(env, ledger, paid):

@@ -34,6 +34,7 @@ SCHEDULES = {
     "ppo.lr_schedule": "linear",
     "ppo.entropy_final": 0,
     "steps": 500,
+    "cpu_tapes": False,
 }
 
 

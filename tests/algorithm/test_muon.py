@@ -29,7 +29,7 @@ def test_matrices_follow_their_momentum_and_the_rest_follows_adam():
     start, twin, x = deepcopy(model), deepcopy(model), torch.randn(30, 4, 3)
     for module in (model, twin):
         optimizer = Optimizer(module.parameters(), 1e-5, None, with_muon=module is model)
-        optimizer.accumulate(module(x).square().sum(), torch.tensor(30.0))
+        optimizer.accumulate(optimizer.gradient(module(x).square().sum(), torch.tensor(30.0)))
         optimizer.step(0.01)
     start(x).square().sum().backward()
     for index, long_side in ((0, 12), (2, 20)):  # one wide and one tall, padded to one stack
@@ -45,10 +45,10 @@ def test_matrices_follow_their_momentum_and_the_rest_follows_adam():
 def test_momentum_does_not_move_a_skipped_step(factor, rows):
     model = nn.Linear(12, 12)
     optimizer, x = Optimizer(model.parameters(), 1e-5, 10, with_muon=True), torch.randn(4, 12)
-    optimizer.accumulate(model(x).sum(), torch.tensor(4.0))
+    optimizer.accumulate(optimizer.gradient(model(x).sum(), torch.tensor(4.0)))
     optimizer.step(0.1)
     before = weights(model)
-    optimizer.accumulate(model(x).sum() * factor, torch.tensor(rows))
+    optimizer.accumulate(optimizer.gradient(model(x).sum() * factor, torch.tensor(rows)))
     optimizer.step(0.1)
     assert torch.equal(weights(model), before)
 

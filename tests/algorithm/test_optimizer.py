@@ -23,7 +23,9 @@ def test_it_is_torchs_adam_on_the_mean_over_rows(model, max_norm):
     for step in range(12):
         x, lr = torch.randn(7, 3) * (1 + step), 0.05 / (1 + step)
         for part in x.split([2, 5]):
-            ours.accumulate((model(part) - 1).square().sum(), torch.tensor(float(len(part))))
+            ours.accumulate(
+                ours.gradient((model(part) - 1).square().sum(), torch.tensor(float(len(part))))
+            )
         norm = ours.step(lr)
         theirs.zero_grad()
         (twin(x) - 1).square().mean().backward()
@@ -40,7 +42,9 @@ def test_a_step_with_no_rows_or_a_nan_leaves_no_trace(model, factor, rows):
     skipping, plain = (Optimizer(m.parameters(), 1e-5, 10) for m in (model, twin))
 
     def step(optimizer, module, factor=1, rows=4):
-        optimizer.accumulate(module(x).sum() * factor, torch.tensor(float(rows)))
+        optimizer.accumulate(
+            optimizer.gradient(module(x).sum() * factor, torch.tensor(float(rows)))
+        )
         optimizer.step(0.1)
 
     for _ in range(2):
@@ -57,7 +61,7 @@ def test_frozen_and_unused_weights_stay(model):
     model[0].requires_grad_(False)
     unused, before = nn.Parameter(torch.ones(2)), deepcopy(model)
     optimizer = Optimizer([*model.parameters(), unused], 1e-5, None)
-    optimizer.accumulate(model(torch.ones(3)).sum(), torch.tensor(1.0))
+    optimizer.accumulate(optimizer.gradient(model(torch.ones(3)).sum(), torch.tensor(1.0)))
     optimizer.step(0.1)
     assert torch.equal(weights(model[0]), weights(before[0]))
     assert unused.tolist() == [1, 1]

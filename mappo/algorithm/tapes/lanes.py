@@ -1,4 +1,4 @@
-"""Two threads that each take whole tasks, in place of two threads on every small kernel."""
+"""Threads that each take whole tasks, in place of all threads on every small kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
@@ -6,7 +6,7 @@ from threading import Lock, Thread
 
 import torch
 
-Task = Callable[[], None]
+Task = Callable[[int], None]  # given the number of its lane
 Job = Iterator[Sequence[Task]]
 """Yields tasks that may run at the same time, and goes on once all of them are done."""
 
@@ -15,14 +15,15 @@ def run_jobs(jobs: Sequence[Job], lanes: int) -> None:
     """Run jobs that share nothing. Torch's threads are divided among the lanes."""
     if lanes == 1:
         for task in (task for job in jobs for tasks in job for task in tasks):
-            task()
+            task(0)
         return
     threads, board = torch.get_num_threads(), _Board(jobs, lanes)
-    others = [Thread(target=board.work, args=(max(1, threads // lanes),)) for _ in range(1, lanes)]
+    each = max(1, threads // lanes)
+    others = [Thread(target=board.work, args=(lane, each)) for lane in range(1, lanes)]
     try:
         for other in others:
             other.start()
-        board.work(max(1, threads // lanes))
+        board.work(0, each)
     finally:  # also after a signal: no lane may still be writing weights when they are saved
         board.close()
         for other in filter(Thread.is_alive, others):
@@ -43,12 +44,12 @@ class _Board:
         for job in jobs:
             self._advance(job)
 
-    def work(self, threads: int) -> None:
+    def work(self, lane: int, threads: int) -> None:
         try:
             torch.set_num_threads(threads)  # which OpenMP and MKL keep for each thread
             while (taken := self._ready.get()) and not self._closed:
                 job, task = taken
-                task()
+                task(lane)
                 with self._lock:
                     self._open[job] -= 1
                     last = not self._open[job]

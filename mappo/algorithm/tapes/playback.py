@@ -2,38 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from mappo.algorithm.tapes.interpreter import Step, from_python
 from mappo.algorithm.tapes.recording import FILLS, Call, Place, Recording, swap, tensors
 
 ALIGNMENT = 64  # as torch's allocator has it; a product's rounding can depend on it
 
-# Where `torch.NAME` or `Tensor.NAME` takes aten's own arguments, it is twice as quick to call.
-_FUNCTIONS = {
-    *("abs", "add", "addcmul", "addmm", "baddbmm", "bitwise_and", "bitwise_not", "bmm", "cat"),
-    *("clamp", "div", "dot", "exp", "gather", "gt", "index_select", "le", "lerp", "mm", "mul"),
-    *("neg", "stack", "sub", "where", "_log_softmax", "_softmax"),
-}
-_METHODS = {
-    *("add_", "addcmul_", "addmm_", "clamp_", "copy_", "div_", "log_", "mul_", "neg_", "relu_"),
-    *("scatter_add_", "sigmoid_", "sub_", "uniform_", "zero_"),
-}
 
-
-def bind(
-    recording: Recording, outputs: list[Place], scratch: UntypedStorage
-) -> tuple[list[Callable[[], Any]], list[Tensor]]:
+def bind(recording: Recording, scratch: UntypedStorage) -> tuple[list[Step], list[Tensor]]:
     """The steps to take in turn, and the tensors that then hold the outputs.
 
     What is neither an output nor a constant lives in `scratch`, which grows as needed.
     """
-    kept = {place.buffer for place in outputs}
-    calls = recording.needed(kept)
+    kept = {place.buffer for place in recording.outputs}
+    calls = recording.needed()
     writers = Counter(buffer for call in calls for buffer in call.writes)
     constants, steps = list[Call](), list[Call]()
     for call in calls:
@@ -42,7 +30,8 @@ def bind(
     kept |= {call.results[0].buffer for call in constants}
     own = {buffer: UntypedStorage(recording.sizes[buffer]) for buffer in kept} | recording.outside
     starts, size = _lay_out([(c.reads | c.writes) - own.keys() for c in steps], recording.sizes)
-    scratch.resize_(max(size, scratch.nbytes()))
+    if size > scratch.nbytes():
+        scratch.resize_(0).resize_(size)  # from nothing, so that nothing is copied
 
     def tensor(place: Place) -> Tensor:
         storage = own.get(place.buffer, scratch)
@@ -52,10 +41,9 @@ def bind(
 
     with torch.inference_mode():  # whose tensors spare each call autograd's bookkeeping
         operand = cache(tensor)
-        for call in constants:
-            _step(call, operand)()
+        from_python([_step(call, operand) for call in constants])()
         bound = [_step(call, operand) for call in steps]
-    return bound, [tensor(place) for place in outputs]
+    return bound, [tensor(place) for place in recording.outputs]
 
 
 def _lay_out(used: list[set[int]], sizes: list[int]) -> tuple[dict[int, int], int]:
@@ -77,20 +65,21 @@ def _lay_out(used: list[set[int]], sizes: list[int]) -> tuple[dict[int, int], in
     return starts, size
 
 
-def _step(call: Call, tensor: Callable[[Place], Tensor]) -> Callable[[], Any]:
-    operation, name = call.operation, call.name
-    args, results = swap(tensor, call.args), swap(tensor, call.results)
-    kwargs = {key: swap(tensor, x) for key, x in call.kwargs.items()}
-    if name in ("clone", "_to_copy"):
-        return partial(results[0].copy_, args[0])
-    if results:
-        variant, names = _writing_variant(operation)
-        if len(names) != len(results):
-            return lambda: torch._foreach_copy_(results, [*tensors(operation(*args, **kwargs))])
-        operation, kwargs = variant, kwargs | dict(zip(names, results, strict=True))
-    if name in _FUNCTIONS:
-        return partial(getattr(torch, name), *args, **kwargs)
-    return partial(getattr(Tensor, name) if name in _METHODS else operation, *args, **kwargs)
+def _step(call: Call, tensor: Callable[[Place], Tensor]) -> Step:
+    arguments = {name: swap(tensor, x) for name, x in call.arguments.items()}
+    results = swap(tensor, call.results)
+    if call.name in ("clone", "_to_copy"):
+        copy = {"self": results[0], "src": arguments["self"], "non_blocking": False}
+        return Step(torch.ops.aten.copy_.default, copy)
+    for declared in call.operation._schema.arguments:
+        number = arguments[declared.name]
+        if str(declared.type) == "Tensor" and not isinstance(number, Tensor):  # as in `x * 2`
+            dtype = torch.result_type(next(tensors([*arguments.values()]), number), number)
+            arguments[declared.name] = torch.tensor(number, dtype=dtype, device="cpu")
+    variant, names = _writing_variant(call.operation)
+    if not (results and names) or any(result is None for result in results):
+        return Step(call.operation, arguments, results)
+    return Step(variant, arguments | dict(zip(names, results, strict=True)))
 
 
 @cache

@@ -29,7 +29,7 @@ def fingerprint(models: Iterable[nn.Module]) -> list[Hashable] | None:
         ours = kind.__module__.startswith("mappo.models.")
         if not (ours or kind in _STOCK) or "forward" in own or any(own[x] for x in _HOOKS):
             return None
-        marks += (id(module), module.training)
+        marks += (id(module), *(x for x in own.values() if type(x) in (bool, int, float)))
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is not None:
                 if tensor._backward_hooks:

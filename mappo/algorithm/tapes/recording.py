@@ -15,7 +15,10 @@ FILLS = {
     *("full", "full_like", "new_full", "arange", "eye"),
 }
 _EMPTIES = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
-_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_NO_KERNEL = {
+    *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),  # views that are not marked so
+    *("promote_types", "result_type", "is_same_size"),
+}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -33,8 +36,7 @@ class Place:
 @dataclass(frozen=True)
 class Call:
     operation: Any  # an overload in `torch.ops.aten`
-    args: list[Any]  # with a `Place` for each tensor
-    kwargs: dict[str, Any]
+    arguments: dict[str, Any]  # all that it declares, with a `Place` for each tensor
     results: list[Place]  # those that it makes; none if it works in place
     reads: set[int]
     writes: set[int]
@@ -52,6 +54,7 @@ class Recording(TorchDispatchMode):
         self.calls: list[Call] = []
         self.sizes: list[int] = []  # of each buffer, in bytes
         self.outside: dict[int, UntypedStorage] = {}  # the buffers that were there before
+        self.outputs: list[Place] = []
         self.problem: str | None = None  # why these calls cannot be repeated
         self._buffers = WeakKeyDictionary[UntypedStorage, int]()
 
@@ -78,24 +81,30 @@ class Recording(TorchDispatchMode):
             self.problem = f"it calls {operation}, which a tape cannot repeat."
         elif name in _EMPTIES:
             self.place(result, new=True)
-        elif not (operation.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in tags):
+        elif not (operation.is_view or name in _NO_KERNEL or torch.Tag.inplace_view in tags):
             self._note(operation, args, kwargs, result)
         return result
 
     def _note(self, operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        args = swap(self.place, args)
-        kwargs = {key: swap(self.place, x) for key, x in kwargs.items()}
         declared = operation._schema.arguments
-        given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-        changed = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
-        results = [] if changed else [self.place(x, new=True) for x in tensors(result)]
-        read = [] if operation.overloadpacket.__name__ in FILLS else [*given.values()]
+        given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
+        arguments = {a.name: swap(self.place, given.get(a.name, a.default_value)) for a in declared}
+        changed = [arguments[a.name] for a in declared if a.alias_info and a.alias_info.is_write]
+        made = [] if changed else result if isinstance(result, tuple) else [result]
+        if not all(x is None or isinstance(x, Tensor) for x in made):
+            self.problem = f"it calls {operation}, which a tape cannot repeat."
+        results = swap(lambda x: self.place(x, new=True), made)
+        read = [] if operation.overloadpacket.__name__ in FILLS else [*arguments.values()]
         reads, writes = ({x.buffer for x in tensors(xs)} for xs in (read, [changed, results]))
-        self.calls.append(Call(operation, args, kwargs, results, reads, writes))
+        self.calls.append(Call(operation, arguments, results, reads, writes))
 
-    def needed(self, outputs: set[int]) -> list[Call]:
+    def repeats(self, other: "Recording") -> bool:
+        facts = [(x.calls, x.outside, x.outputs, x.problem) for x in (self, other)]
+        return facts[0] == facts[1]
+
+    def needed(self) -> list[Call]:
         """The calls that reach an output, memory outside, or a random stream."""
-        wanted, calls = outputs | set(self.outside), []
+        wanted, calls = {place.buffer for place in self.outputs} | set(self.outside), []
         for call in reversed(self.calls):
             if call.writes & wanted or torch.Tag.nondeterministic_seeded in call.operation.tags:
                 wanted |= call.reads

@@ -9,16 +9,18 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from mappo.algorithm.tapes.interpreter import program
 from mappo.algorithm.tapes.playback import bind
 from mappo.algorithm.tapes.purity import fingerprint
-from mappo.algorithm.tapes.recording import Call, Recording
+from mappo.algorithm.tapes.recording import Recording
 from mappo.errors import MappoWarning
 from mappo.trees import tree_items, tree_map
 
 T = TypeVar("T")
 
-CHECK_EVERY = 250  # rounds between two runs of the Python, to see that it still makes these calls
+CHECK_EVERY = 500  # rounds between two runs of the Python, to see that it still makes these calls
 MOST_TAPES = 8  # of one function; arguments of further kinds go to the function itself
+MOST_RETAKES = 4  # of tapes that were dropped before they had paid for their recording
 _RECORDING = threading.Lock()  # torch notes in globals that a dispatch mode is on
 
 
@@ -29,20 +31,26 @@ class Tapes:
         self._models, self._wanted = list(models), wanted
         self._fingerprint: list[Hashable] | None = None
         self._functions: list[Taped[Any]] = []
-        self.on, self.round = False, 0
+        self._scratch: dict[Hashable, UntypedStorage] = {}
+        self.on, self.round, self._retakes = False, 0, 0
 
-    def __call__(self, function: Callable[..., T]) -> Callable[..., T]:
-        self._functions.append(Taped(function, self))
+    def __call__(self, function: Callable[..., T], lane: Hashable = 0) -> Callable[..., T]:
+        """The functions of a lane share their scratch memory, so only one may run at a time."""
+        scratch = self._scratch.setdefault(lane, UntypedStorage(0))
+        self._functions.append(Taped(function, self, scratch))
         return self._functions[-1]
 
     def review(self) -> bool:
         """Call before each round of work: since the last, the user may have changed a model."""
         found = fingerprint(self._models) if self._wanted else None
         if found != self._fingerprint:
+            self._retakes += 0 < self.round < 20
             self._fingerprint, self.round = found, 0
             for function in self._functions:
                 function.tapes.clear()
         self.on, self.round = found is not None, self.round + 1
+        if self._retakes > MOST_RETAKES:
+            self.give_up("the models change every few updates.")
         return self.on
 
     def give_up(self, why: str) -> None:
@@ -56,11 +64,10 @@ class Tapes:
 class Tape:
     arguments: tuple[Any, ...]  # copies, which each call writes to
     inputs: list[Tensor]  # their tensors
-    calls: list[Call]
-    outside: dict[int, UntypedStorage]
-    steps: list[Callable[[], Any]]
+    recording: Recording
+    run: Callable[[], None]
     outputs: Any
-    next_check: int
+    next_check: int = 0
 
 
 class Taped(Generic[T]):
@@ -70,9 +77,8 @@ class Taped(Generic[T]):
     There is a tape for each combination of the arguments' shapes and plain values.
     """
 
-    def __init__(self, function: Callable[..., T], owner: Tapes) -> None:
-        self._function, self._owner = function, owner
-        self._scratch = UntypedStorage(0)
+    def __init__(self, function: Callable[..., T], owner: Tapes, scratch: UntypedStorage) -> None:
+        self._function, self._owner, self._scratch = function, owner, scratch
         self.tapes: dict[Hashable, Tape] = {}
 
     def __call__(self, *arguments: Any) -> T:
@@ -88,33 +94,28 @@ class Taped(Generic[T]):
             if inputs:
                 torch._foreach_copy_(tape.inputs, inputs)
             if self._owner.round < tape.next_check:
-                for step in tape.steps:
-                    step()
+                tape.run()
                 return tape.outputs
         return self._check(tape)
 
     def _make(self, kind: Hashable, arguments: tuple[Any, ...]) -> T:
-        arguments = _each_tensor(
-            lambda x: x.clone(memory_format=torch.contiguous_format), arguments
-        )
+        arguments = _each_tensor(_plain_copy, arguments)
         recording, result = self._record(arguments)
         if recording.problem:
             self._owner.give_up(recording.problem)
             return result
-        steps, tensors = bind(
-            recording, list(map(recording.place, _tensors(result))), self._scratch
-        )
+        steps, tensors = bind(recording, self._scratch)
         found = iter(tensors)
         outputs = _each_tensor(lambda _: next(found), result)
-        recorded = (recording.calls, recording.outside, steps, outputs, self._owner.round + 1)
-        self.tapes[kind] = Tape(arguments, _tensors(arguments), *recorded)
+        self.tapes[kind] = tape = Tape(
+            arguments, _tensors(arguments), recording, program(steps), outputs
+        )
+        tape.next_check = self._owner.round + 1
         return _written(outputs, result)
 
     def _check(self, tape: Tape) -> T:
         recording, result = self._record(tape.arguments)
-        for x in _tensors(result):
-            recording.place(x)
-        if recording.problem or (recording.calls, recording.outside) != (tape.calls, tape.outside):
+        if not recording.repeats(tape.recording):
             self._owner.give_up("the code does not make the same calls in every update.")
             return result
         tape.next_check = self._owner.round + CHECK_EVERY
@@ -122,7 +123,9 @@ class Taped(Generic[T]):
 
     def _record(self, arguments: tuple[Any, ...]) -> tuple[Recording, T]:
         with _RECORDING, Recording() as recording:
-            return recording, self._function(*arguments)
+            result = self._function(*arguments)
+        recording.outputs = [recording.place(x) for x in _tensors(result)]
+        return recording, result
 
 
 def _kind(tree: Any, tensors: list[Tensor]) -> Hashable:
@@ -141,6 +144,10 @@ def _kind(tree: Any, tensors: list[Tensor]) -> Hashable:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [x for _, x in tree_items(tree) if isinstance(x, Tensor)]
+
+
+def _plain_copy(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _each_tensor(function: Callable[[Tensor], Tensor], tree: T) -> T:

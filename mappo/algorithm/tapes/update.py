@@ -1,4 +1,4 @@
-"""The learner's three stages on tapes, with the networks' passes spread over two lanes.
+"""The learner's three stages on tapes, with the networks' passes spread over lanes.
 
 Each minibatch is cut into a share per lane. A share has its own gradient sum, so the result does
 not depend on which lane took it, or when.
@@ -7,7 +7,7 @@ not depend on which lane took it, or when.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from math import ceil
 from typing import TYPE_CHECKING, cast
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from mappo.algorithm import tally as tallies
 from mappo.algorithm.batch import Batch
 from mappo.algorithm.chunks import Block, Chunking
-from mappo.algorithm.passes import NetworkLearner
+from mappo.algorithm.passes import NetworkLearner, Rows
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates
 from mappo.algorithm.tally import Tally
@@ -29,14 +29,17 @@ from mappo.trees import tree_map
 if TYPE_CHECKING:
     from mappo.algorithm.learner import Learner
 
-FEWEST_ROWS = 256
+
+LANE_ROWS = 32  # the fewest agents side by side that pay for a lane's own kernel calls
+MOST_LANES = 4
 
 
 def lanes_for(networks: Networks, chunking: Chunking, threads: int) -> int:
-    """Two, unless the kernels are so small that the lanes would queue for Python's lock."""
+    """How many threads each take a share of a minibatch. It divides `threads`."""
     agents = max(len(networks.players[name].group.agents) for name in networks.trained)
     chunks = chunking.minibatch_chunks
-    return 2 if threads > 1 and chunks > 1 and chunks * agents >= FEWEST_ROWS else 1
+    most = max(1, min(MOST_LANES, chunks, chunks * agents // LANE_ROWS))
+    return max(lanes for lanes in range(1, most + 1) if threads % lanes == 0)
 
 
 class TapedUpdate:
@@ -44,7 +47,7 @@ class TapedUpdate:
         networks, chunking = plain.networks, plain.chunking
         models: list[nn.Module] = [actor.policy for actor in plain.actors.values()]
         models += [networks.critic, networks.value_moments, *filter(None, [networks.state])]
-        models += [player.featurizer for player in networks.players.values()]
+        models += [networks.players[name].featurizer for name in networks.players]
         self.tapes = tapes = Tapes(models)
         steps = min(chunking.block_steps, chunking.minibatch_chunks * chunking.chunk)
         steps = ceil(steps / chunking.chunk / lanes) * chunking.chunk
@@ -55,16 +58,16 @@ class TapedUpdate:
         self._rollout: Rollout | None = None
         self._batch: Batch | None = None
 
-        unless_ranks = tapes if plain.ranks.size == 1 else lambda function: function
+        unless_ranks = tapes if plain.ranks.size == 1 else lambda function, lane=0: function
         self._prepare = unless_ranks(lambda: plain.prepare(cast(Rollout, self._rollout)))
         self._learn_statistics = unless_ranks(
             lambda: plain.learn_statistics(cast(Rollout, self._rollout))
         )
         learners: list[NetworkLearner] = [*plain.actors.values(), plain.critic]
-        self._steps = {x: unless_ranks(partial(x.step, self._rates)) for x in learners}
-        self._backwards = {
-            x: [tapes(partial(self._backward, x, share)) for share in range(lanes)]
-            for x in learners
+        self._steps = {x: unless_ranks(partial(x.step, self._rates), x) for x in learners}
+        self._passes = {
+            (x, lane): (tapes(partial(self._backward, x), lane), tapes(x.measure, lane))
+            for x, lane in product(learners, range(lanes))
         }
 
     def takes(self, rollout: Rollout) -> bool:
@@ -100,15 +103,17 @@ class TapedUpdate:
         minibatches: list[tuple[list[Block], bool]],
         tally: list[Tally],  # for each share
     ) -> Job:
-        def task(share: int, blocks: list[Block], measure: bool) -> None:
+        def task(share: int, blocks: list[Block], last_epoch: bool, lane: int) -> None:
+            backward, measure = self._passes[learner, lane]
             for block in blocks[share :: self._lanes]:
-                tallies.add(tally[share], self._backwards[learner][share](block, measure))
+                gradient, rows = backward(block)
+                learner.optimizer.accumulate(gradient, share)
+                tallies.add(tally[share], measure(rows) if last_epoch else {})
 
         for blocks, last_epoch in minibatches:
             yield [partial(task, share, blocks, last_epoch) for share in range(self._lanes)]
             norm = self._steps[learner]()
             tallies.add(tally[0], norm if last_epoch else {})
 
-    def _backward(self, learner: NetworkLearner, share: int, block: Block, measure: bool) -> Tally:
-        assert self._batch is not None
-        return learner.backward(self._batch.gather(block), self._rates, measure, share)
+    def _backward(self, learner: NetworkLearner, block: Block) -> tuple[Tensor, Rows]:
+        return learner.backward(cast(Batch, self._batch).gather(block), self._rates)

@@ -1,0 +1,91 @@
+"""Making a list of kernel calls in a row, without Python's lock.
+
+Each call from Python takes the lock and gives it back, so two lanes would keep putting each other
+to sleep. Torch's own graph interpreter makes them all in one call, and compiles nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_core: Any = torch._C
+
+
+@dataclass(frozen=True)
+class Step:
+    operation: Any  # an overload in `torch.ops.aten`
+    arguments: dict[str, Any]  # all that it declares, in their order
+    copies: Sequence[Tensor | None] = ()  # where its results go, if it cannot write them itself
+
+
+def program(steps: Sequence[Step]) -> Callable[[], None]:
+    """A function that takes the steps. Call it in inference mode."""
+    try:
+        return interpreted(steps)
+    except (AttributeError, RuntimeError, TypeError):  # this part of torch is not a public one
+        return from_python(steps)
+
+
+def from_python(steps: Sequence[Step]) -> Callable[[], None]:
+    def run() -> None:
+        for step in steps:
+            results = step.operation(**step.arguments)
+            results = results if isinstance(results, tuple) else (results,)
+            for target, result in zip(step.copies, results, strict=False):
+                if target is not None:
+                    target.copy_(result)
+
+    return run
+
+
+def interpreted(steps: Sequence[Step]) -> Callable[[], None]:
+    graph = _core.Graph()
+    # Tensors are inputs, not constants, so that torch assumes nothing about their values.
+    tensors: list[Tensor] = []
+    packed = graph.addInput().setType(_core.ListType.ofTensors())
+    unpack = graph.insertNode(graph.create("prim::ListUnpack", [packed], 0))
+
+    def node(kind: str, inputs: list[Any], types: list[Any]) -> Any:
+        made = graph.insertNode(graph.create(kind, inputs, len(types)))
+        for output, output_type in zip(made.outputs(), types, strict=True):
+            output.setType(output_type)
+        return made
+
+    def value(x: Any, declared: Any = None) -> Any:
+        if isinstance(x, Tensor):
+            tensors.append(x)
+            return unpack.addOutput().setType(_core.TensorType.get())
+        if not isinstance(x, list):
+            return graph.insertConstant(x)
+        if isinstance(declared, _core.OptionalType):
+            declared = declared.getElementType()
+        return node("prim::ListConstruct", [value(y) for y in x], [declared]).output()
+
+    def call(operation: Any, inputs: list[Any]) -> list[Any]:
+        schema = operation._schema
+        made = node(schema.name, inputs, [result.type for result in schema.returns])
+        if made.schema() != str(schema):
+            raise RuntimeError(f"{operation} would run as {made.schema()}")
+        return list(made.outputs())
+
+    for step in steps:
+        declared = step.operation._schema.arguments
+        results = call(step.operation, [value(step.arguments[a.name], a.type) for a in declared])
+        for target, result in zip(step.copies, results, strict=False):
+            if target is not None:
+                call(torch.ops.aten.copy_.default, [value(target), result, value(False)])
+    graph.registerOutput(graph.insertConstant(None))
+    function = _core._create_function_from_graph("tape", graph)
+    inputs = _core.ScriptList(tensors)  # passed by reference
+
+    def run() -> None:
+        before = _core._get_graph_executor_optimize(False)  # for this thread
+        try:
+            function(inputs)
+        finally:
+            _core._set_graph_executor_optimize(before)
+
+    return run

@@ -1,0 +1,52 @@
+import threading
+
+import pytest
+import torch
+
+from mappo.algorithm.tapes.lanes import run_jobs
+from mappo.run import machine
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 4])
+def test_a_job_goes_on_only_when_all_its_tasks_are_done(lanes):
+    def job(done, width):
+        for stage in range(50):
+            yield [lambda lane, stage=stage: done.append(stage)] * width
+            assert done.count(stage) == width
+
+    logs = {width: [] for width in (1, 2, 5)}
+    run_jobs([job(done, width) for width, done in logs.items()], lanes)
+    assert logs == {width: sorted([*range(50)] * width) for width in logs}
+
+
+def test_lanes_run_side_by_side_and_divide_the_threads():
+    meeting, seen = threading.Barrier(2, timeout=60), {}
+
+    def task(lane):
+        meeting.wait()
+        seen[lane] = torch.get_num_threads()
+
+    with machine.threads(4):
+        run_jobs([iter([[task, task]])], 2)
+        assert torch.get_num_threads() == 4
+    assert seen == {0: 2, 1: 2}
+
+
+@pytest.mark.parametrize(("failing", "error"), [(0, KeyboardInterrupt), (1, ValueError)])
+def test_a_failure_in_one_lane_stops_them_all(failing, error):
+    meeting, threads, stages = threading.Barrier(2, timeout=60), threading.active_count(), []
+
+    def task(lane):
+        meeting.wait()
+        if lane == failing:
+            raise error
+
+    def job():
+        for stage in range(3):
+            stages.append(stage)
+            yield [task, task]
+
+    with pytest.raises(error):
+        run_jobs([job()], 2)
+    assert stages == [0]
+    assert threading.active_count() == threads
