@@ -1,7 +1,7 @@
 """The fast path of PettingZoo's own parallel environments, which are turn-based ones converted.
 
-Before each agent's move the converter makes an observation that it throws away, and it reads every
-flag through a chain of wrappers. That is a quarter of a step of mpe2.
+Before each agent's move the converter makes an observation that it throws away, and it reaches the
+game through a chain of checking wrappers. That is about a quarter of a step of mpe2.
 """
 
 from typing import Any
@@ -23,11 +23,11 @@ def cut_idle_work(env: Any) -> None:
 
 
 class _Direct:
-    """Reads from the game itself. Moves and resets still go through its checkers."""
+    """Steps and reads the game itself. Our actions are inside their space, and come in turn."""
 
     def __init__(self, checked: Any, game: Any) -> None:
         self._checked, self._game = checked, game
-        self.step, self.observe = checked.step, game.observe
+        self.step, self.observe = game.step, game.observe
 
     agents = property(lambda self: self._game.agents)
     agent_selection = property(lambda self: self._game.agent_selection)
