@@ -17,7 +17,7 @@ from benchmarl.models import GruConfig, MlpConfig, SequenceModelConfig
 from torch import nn
 
 STEPS = 128 * 25
-WARM_UP, TIMED = 2, {"MLP": 7, "GRU": 3}
+WARM_UP, TIMED = 2, {"MLP": 10, "GRU": 4}
 
 
 class Clock(Callback):

@@ -26,7 +26,7 @@ def spread(_: Any) -> Any:
     return ParallelPettingZooEnv(simple_spread_v4.parallel_env())
 
 
-def main(runners: int = 2, envs: int = 64) -> None:
+def main(runners: int = 2, envs: int = 16) -> None:
     began = perf_counter()
     ray.init(num_cpus=runners + 1, include_dashboard=False, _node_ip_address="127.0.0.1")
     register_env("spread", spread)

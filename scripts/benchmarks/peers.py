@@ -16,6 +16,8 @@ INSTALLS = {
     ],
     "rllib": [["torch", "ray[rllib]==2.61.0", "mpe2"]],
 }
+# The peers get the allocator settings that a mappo trainer gives itself.
+KEEP_FREED = ["env", f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={512 << 20}"]
 # Ray looks for network addresses when it starts, so it gets a network with only a loopback.
 NO_NETWORK = [
     "unshare",
@@ -33,10 +35,17 @@ def commands(workloads: Iterable[str], folder: Path, device: str) -> dict[str, l
     for name in workloads:
         if name in ("MLP", "GRU"):
             python = _installed("benchmarl", folder)
-            found[f"{name} BenchMARL"] = [python, "-m", "benchmarks.on_benchmarl", name, device]
+            found[f"{name} BenchMARL"] = [
+                *KEEP_FREED,
+                python,
+                "-m",
+                "benchmarks.on_benchmarl",
+                name,
+                device,
+            ]
         elif name == "PYTHON":
             python = _installed("rllib", folder)
-            found[f"{name} RLlib"] = [*NO_NETWORK, python, "-m", "benchmarks.on_rllib"]
+            found[f"{name} RLlib"] = [*NO_NETWORK, *KEEP_FREED, python, "-m", "benchmarks.on_rllib"]
     return found
 
 
