@@ -1,7 +1,7 @@
 # simple_spread with three agents, tuned for wall-clock time on two cores.
 env:
   id: mappo/spread
-steps: 1_800_000
+steps: 2_200_000
 rollout: {envs: 512, length: 25}
 model: {agent_id: false}
 ppo:

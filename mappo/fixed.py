@@ -10,8 +10,9 @@ import torch
 from mappo.config.keys import ModelKeys
 from mappo.errors import UsageError
 from mappo.imports import load_object
-from mappo.models.distribution import Action, Distribution
+from mappo.models.distribution import Distribution
 from mappo.models.players import Move, Player, Recall
+from mappo.models.random_player import RandomPlayer
 from mappo.models.seating import Seating
 from mappo.native import native_values, stack_values
 from mappo.policy import Policy
@@ -38,20 +39,6 @@ def fixed_players(
                 "module:callable."
             )
     return players
-
-
-class RandomPlayer(Player):
-    """Uniform over the legal actions, and between a Box's bounds."""
-
-    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
-        codec = self.codec
-        zeros = torch.zeros(*slots.acting.shape, codec.width, device=slots.acting.device)
-        logits, means = zeros.split([codec.logits, codec.means], -1)
-        discrete = (
-            Distribution(logits, slots.action_mask, codec.runs, None).sample(generator).discrete
-        )
-        continuous = means.clone().uniform_(-1, 1, generator=generator) if codec.means else None
-        return Move(self.perceive(slots), codec.to_space(Action(discrete, continuous)), recall)
 
 
 class ScriptedPlayer(Player):

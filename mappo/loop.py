@@ -14,7 +14,7 @@ from mappo.algorithm.faults import any_fault, name_fault
 from mappo.algorithm.graphs import CudaRecorder, Replayed, warn_eager
 from mappo.algorithm.learner import Learner
 from mappo.algorithm.passes import ActorPass, CriticPass
-from mappo.algorithm.rollout import Rollout
+from mappo.algorithm.rollout import Entries, Rollout
 from mappo.algorithm.schedules import Rates, scheduled
 from mappo.algorithm.teams import Afterlife, Teams
 from mappo.assembly import Assembly, stream_seed
@@ -89,6 +89,7 @@ class Loop:
         self._logs = {k: EpisodeLog(plan.envs, len(g.agents), device) for k, g in groups.items()}
         self.episodes: dict[str, Episodes] = {}  # those that the latest rollout touched
         self._rates = Rates(*torch.zeros(3, device=device))  # a graph can only read tensors
+        self._entries = Entries(self.collector.rollout)
         self._count = self.collector.tapes(self._count_episodes)
         self._collect: Callable[[], Any] = self._collect_and_count
         self._update: Callable[[], Any] = lambda: self.learner.update(
@@ -110,6 +111,7 @@ class Loop:
         sums = self._over_ranks(sums | {"fault": fault})
         if on_rollout:
             on_rollout(rollout)
+            self._entries.put_back()
         if rollout.done.is_cuda:
             torch.cuda.synchronize(rollout.done.device)  # for the time per phase
         collected = perf_counter()

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
+from mappo.adapters.games.converted import stock_package
 from mappo.adapters.games.report import Game, Report
 from mappo.adapters.games.rllib import natural_order
 from mappo.adapters.masks import MaskReader, find_mask, random_action
@@ -41,8 +42,11 @@ def probe(game: Game, capacity: int | None, late_masks: bool) -> Findings:
     report = game.reset(0)
     state_space = working_state_space(game.env)
     roster = game.roster()
+    # Only where it is known to last: a user's state may keep what the observations later hide.
+    repeats = stock_package(game.env) == "mpe2"
+    repeats = repeats and repeats_observations(game.env, map(report.observations.get, roster))
     trial = _Trial(game, by_kind=capacity is not None)
-    trial.gives_masks, trial.state_repeats = late_masks, bool(roster) and state_space is not None
+    trial.gives_masks = late_masks
     for agent in roster:
         trial.meet(agent)
     auto_groups(trial.spaces)  # refuses unusable spaces before anything is drawn from them
@@ -66,7 +70,6 @@ def probe(game: Game, capacity: int | None, late_masks: bool) -> Findings:
         for name, group in auto_groups(spaces).items()
     }
     seconds = median(trial.seconds or [0.0])
-    repeats = trial.state_repeats and bool(trial.seconds) and not trial.saw_waiting
     return Findings(EnvSpec(groups, state_space), trial.saw_waiting, seconds, repeats)
 
 
@@ -77,7 +80,7 @@ class _Trial:
         self._rng = np.random.default_rng(0)
         self.gives_masks = False
         self.spaces: dict[AgentID, tuple[Space, Space]] = {}  # by agent, or else by kind
-        self.saw_waiting = self.state_repeats = False
+        self.saw_waiting = False
         self.seconds: list[float] = []
 
     def meet(self, agent: AgentID) -> tuple[Space, Space]:
@@ -112,8 +115,6 @@ class _Trial:
             start = time.perf_counter()
             report = self._game.step(actions)
             self.seconds.append(time.perf_counter() - start)
-            seen = map(report.observations.get, self.spaces)
-            self.state_repeats = self.state_repeats and repeats_observations(self._game.env, seen)
 
     def is_masked(self, group: GroupSpec) -> bool:
         space = group.observation_space

@@ -1,5 +1,6 @@
 """Rollout storage: allocated once, on the training device, as `[T, B, A, ...]`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,34 @@ class Rollout:
 def allocate(example: Any, length: int) -> Any:
     """Zeros like `example`, with a new first axis."""
     return tree_map(lambda x: x.new_zeros(length, *x.shape), example)
+
+
+class Entries:
+    """The entries of a rollout's dicts. Writers, tapes and graphs all hold on to their tensors."""
+
+    def __init__(self, rollout: Rollout) -> None:
+        self._entries = list(_entries(rollout))
+
+    @torch.no_grad()
+    def put_back(self) -> None:
+        """Copy each entry that a callback has replaced into the storage that it stood for."""
+        replaced = [
+            (holder, key, stored, tree_map(torch.clone, holder[key]))
+            for holder, key, stored in self._entries
+            if holder[key] is not stored
+        ]
+        for holder, key, stored, _ in replaced:
+            holder[key] = stored
+        for _, _, stored, new in replaced:
+            tree_map(Tensor.copy_, stored, new)
+
+
+def _entries(tree: Any) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
+    if isinstance(tree, dict):
+        yield from ((tree, key, child) for key, child in tree.items())
+    tree = vars(tree) if hasattr(tree, "__dataclass_fields__") else tree
+    for child in tree.values() if isinstance(tree, dict) else tree if type(tree) is tuple else ():
+        yield from _entries(child)
 
 
 class StepWriter:

@@ -7,9 +7,11 @@ from mpe2.simple_spread.simple_spread import raw_env
 from pettingzoo.utils.conversions import aec_to_parallel
 
 from mappo.adapters.games.converted import cut_idle_work
+from tests.adapters.playing import source_of
 
+MPE = [name for name in pettingzoo.parallel_registry if name.startswith("mpe/")]
 CASES = [
-    *((name, {}) for name in pettingzoo.parallel_registry if name.startswith("mpe/")),
+    *((name, {}) for name in MPE),
     ("mpe/simple_reference-v3", {"continuous_actions": True}),
     ("sisl/multiwalker-v10", {"terminate_on_fall": False, "max_cycles": 120}),
     ("sisl/pursuit-v6", {"max_cycles": 5}),
@@ -51,3 +53,20 @@ def test_a_users_environment_is_asked_for_every_observation():
     for env in (quick, plain):
         episode(env)
     assert quick.unwrapped.observations == plain.unwrapped.observations
+
+
+@pytest.mark.parametrize("name", MPE)
+def test_the_state_of_mpe2_is_the_observations_all_episode_long(name):
+    assert source_of(name).state_repeats
+    env = pettingzoo.make("parallel", name, max_cycles=6)
+    env.reset(seed=0)
+    while env.agents:
+        seen = env.step({agent: env.action_space(agent).sample() for agent in env.agents})[0]
+        np.testing.assert_equal(env.state(), np.concatenate([*seen.values()]))
+
+
+def test_a_users_state_is_not_taken_for_a_repeat():
+    class Own(raw_env):
+        pass
+
+    assert not source_of(lambda: aec_to_parallel(Own())).state_repeats

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 import torch
@@ -34,12 +35,14 @@ def test_lanes_run_side_by_side_and_divide_the_threads():
 
 @pytest.mark.parametrize(("failing", "error"), [(0, KeyboardInterrupt), (1, ValueError)])
 def test_a_failure_in_one_lane_stops_them_all(failing, error):
-    meeting, threads, stages = threading.Barrier(2, timeout=60), threading.active_count(), []
+    meeting, stages, finished = threading.Barrier(2, timeout=60), [], []
 
     def task(lane):
         meeting.wait()
         if lane == failing:
             raise error
+        time.sleep(0.05)
+        finished.append(lane)
 
     def job():
         for stage in range(3):
@@ -49,4 +52,4 @@ def test_a_failure_in_one_lane_stops_them_all(failing, error):
     with pytest.raises(error):
         run_jobs([job()], 2)
     assert stages == [0]
-    assert threading.active_count() == threads
+    assert finished == [1 - failing]  # it was waited for

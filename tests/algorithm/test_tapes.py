@@ -1,5 +1,7 @@
 """Training from CPU tapes against the plain path, and what makes a tape stand down."""
 
+from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 import mappo
 from mappo.algorithm import losses
 from mappo.algorithm.tapes import Tapes, interpreter, taped
+from mappo.models.players import GroupPolicy
 from mappo.trees import tree_map
 from tests.algorithm.small_tasks import Churn
 from tests.algorithm.test_graphs import SETTINGS as TASKS
@@ -46,45 +49,58 @@ def stack(space):
 
 
 @pytest.fixture
-def loss_calls(monkeypatch):
-    calls, plain = [], losses.policy_loss
-    monkeypatch.setattr(losses, "policy_loss", lambda *x: calls.append(None) or plain(*x))
+def python_calls(monkeypatch):
+    """Notes each call of a loss and of a policy's move."""
+    calls = set()
+    for owner, name in ((losses, "policy_loss"), (GroupPolicy, "step")):
+
+        def noting(*arguments, name=name, plain=getattr(owner, name)):  # noqa: B008
+            calls.add(name)
+            return plain(*arguments)
+
+        monkeypatch.setattr(owner, name, noting)
     return calls
 
 
+def lanes(trainer):
+    return len(trainer.loop.learner.critic.optimizer._shares)
+
+
 @pytest.mark.parametrize("name", SETTINGS)
-def test_tapes_train_to_the_same_bits_with_none_of_the_python(name, loss_calls):
+def test_tapes_train_to_the_same_bits_with_none_of_the_python(name, python_calls):
     replayed, plain = pair(*SETTINGS[name])
     assert_same_bits(replayed, plain)
-    loss_calls.clear()
+    python_calls.clear()
     run(replayed, 1)
-    assert not loss_calls
+    assert not python_calls
     run(plain, 1)
-    assert loss_calls
+    assert python_calls == {"policy_loss", "step"}
 
 
-def test_a_stack_of_torchs_own_layers_is_taped(loss_calls):
+def test_a_stack_of_torchs_own_layers_is_taped(python_calls):
     replayed, plain = pair("mappo/spread", encoder=stack)
     assert_same_bits(replayed, plain)
-    loss_calls.clear()
+    python_calls.clear()
     run(replayed, 1)
-    assert not loss_calls
+    assert not python_calls
 
 
 def test_steps_from_python_give_the_same_bits(monkeypatch):
     monkeypatch.setattr(taped, "program", interpreter.program)
     monkeypatch.delattr(torch._C, "_create_function_from_graph")
-    assert_same_bits(*pair(*SETTINGS["board, masks and turns"]))
-    assert_same_bits(*pair(*SETTINGS["everything"]))
+    with pytest.warns(mappo.MappoWarning, match="tapes are slower"):
+        assert_same_bits(*pair(*SETTINGS["board, masks and turns"]))
+        assert_same_bits(*pair(*SETTINGS["everything"]))
 
 
 @settings(max_examples=8)
 @given(st.sampled_from([2, 3, 4]), st.integers(1, 3), st.sampled_from([1, 5, 11]), st.booleans())
 def test_lanes_differ_from_the_plain_path_only_by_rounding(threads, minibatches, chunk, blocks):
-    keys = {"threads": threads, "rollout.envs": 67, "rollout.length": 11, "model.chunk": chunk}
+    keys = {"threads": threads, "rollout.envs": 131, "rollout.length": 11, "model.chunk": chunk}
     keys |= {"model.memory": "gru" if chunk > 1 else "none", "ppo.minibatches": minibatches}
-    keys |= {"ppo.block_steps": 150 if blocks else "auto", "ppo.lr": 1e-3, "ppo.adam_eps": 1e-2}
+    keys |= {"ppo.block_steps": 300 if blocks else "auto", "ppo.lr": 1e-3, "ppo.adam_eps": 1e-2}
     replayed, plain = pair("mappo/spread", keys)
+    assert lanes(replayed) == threads
     for mine, theirs in zip(untimed(run(replayed, 3)), untimed(run(plain, 3)), strict=True):
         assert mine == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     torch.testing.assert_close(*(weights(x.networks) for x in (replayed, plain)), atol=1e-5, rtol=0)
@@ -94,7 +110,7 @@ def test_lanes_differ_from_the_plain_path_only_by_rounding(threads, minibatches,
 def test_a_run_in_lanes_resumes_bit_for_bit(memory):
     keys = ("mappo/tag", MOVING, LANES, {"model.memory": memory, "schedule_steps": 5000})
     whole, half = (small_trainer(*keys, {"steps": 384 * updates}) for updates in (6, 3))
-    assert len(whole.loop.learner.critic.optimizer._shares) == 2
+    assert lanes(whole) == 2
     whole.train(progress=False)
     half.train(progress=False)
     resumed = mappo.Trainer.resume(half.run_dir, f"steps={384 * 6}")
@@ -128,9 +144,10 @@ def double_head(actor):
         lambda actor: actor.head.weight.register_hook(torch.neg),
         lambda actor: actor.encoder.register_forward_hook(lambda _, __, x: -x),
         lambda actor: setattr(actor.encoder.module[2], "eps", 1.0),
+        lambda actor: setattr(actor.encoder.module[1], "approximate", "tanh"),
         lambda actor: actor.encoder.module.__setitem__(1, nn.Tanh()),
     ],
-    ids=["new memory", "gradient hook", "forward hook", "setting", "new layer"],
+    ids=["new memory", "gradient hook", "forward hook", "number", "word", "new layer"],
 )
 def test_a_change_to_a_live_model_counts_from_the_next_update(change):
     trainers = pair("mappo/spread", encoder=stack)
@@ -138,6 +155,74 @@ def test_a_change_to_a_live_model_counts_from_the_next_update(change):
     for trainer in trainers:
         change(trainer.networks.players["agent"].actor)
     assert_same_bits(*trainers, updates=3)
+
+
+def test_new_keys_count_from_the_next_update():
+    trainers = pair("mappo/spread")
+    assert_same_bits(*trainers, updates=3)
+    for trainer in trainers:
+        trainer.loop.learner.actors["agent"].keys = trainer.config.replace("ppo.clip=1e-3").ppo
+    assert_same_bits(*trainers, updates=2)
+
+
+def test_updates_without_gradients_leave_no_tape():
+    trainers = pair("mappo/spread")
+    with torch.no_grad():
+        assert_same_bits(*trainers, updates=2)
+    assert_same_bits(*trainers, updates=2)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_networks_that_share_weights_step_in_the_plain_order(threads):
+    def trainer(tapes):
+        torch.manual_seed(0)
+        shared = nn.Sequential(nn.Linear(18, 12), nn.Tanh())
+        keys = {
+            "threads": threads,
+            "cpu_tapes": tapes,
+            "critic.input": "local",
+            "ppo.adam_eps": 1e-2,
+        }
+        return small_trainer("mappo/spread", MOVING, LANES, keys, encoder=lambda _: shared)
+
+    trainers = trainer(True), trainer(False)
+    assert lanes(trainers[0]) == threads
+    for each in trainers:
+        run(each, 4)
+    torch.testing.assert_close(*(weights(x.networks) for x in trainers), atol=1e-5, rtol=0)
+
+
+def test_steps_come_in_the_plain_order_so_that_ranks_on_either_path_agree(monkeypatch):
+    orders = []
+    for trainer in pair("mappo/speaker_listener"):
+        learner, order = trainer.loop.learner, []
+        for each in (*learner.actors.values(), learner.critic):
+            monkeypatch.setattr(each.optimizer, "accumulate", partial(note, order, each.optimizer))
+        run(trainer, 1)
+        orders.append(order)
+    assert orders[0] == orders[1]
+
+
+def note(order, optimizer, gradient, share=0):
+    order.append((len(gradient), int(optimizer.steps)))
+
+
+def test_replacing_an_entry_of_the_rollout_is_editing_it():
+    def replacing(rollout):
+        outcome = rollout.outcomes["agent"]
+        rollout.outcomes["agent"] = replace(outcome, reward=-outcome.reward)
+        rollout.final_values["agent"] = torch.zeros_like(outcome.reward)
+
+    def editing(rollout):
+        rollout.outcomes["agent"].reward.neg_()
+        rollout.final_values["agent"].zero_()
+
+    trainers = pair("mappo/spread")
+    assert_same_bits(*trainers, updates=3)
+    for _ in range(2):
+        trainers[0].loop.step(replacing)
+        trainers[1].loop.step(editing)
+    assert_same_bits(*trainers, updates=1)
 
 
 def test_another_rollout_is_the_one_that_is_trained_on():

@@ -104,7 +104,7 @@ def test_sigterm_in_the_callers_own_loop_saves_too():
     assert saved() == [1]
 
 
-PLACES = ("main", "step", "_record", "write_atomically")  # each is called within the one before
+PLACES = ("main", "step", "save", "write_atomically")  # each is called within the one before
 
 
 def killed_in(place, moment, words):
@@ -133,12 +133,11 @@ def killed_in(place, moment, words):
 
 def test_a_run_killed_at_twenty_random_moments_ends_as_if_it_never_was():
     words, rng = (*TINY, *RECURRENT, EVERY_UPDATE, steps(30)), random.Random(0)
-    plain = (*words, "cpu_tapes=false")  # or most calls, and so most kills, would be in recording
-    sample = Process(killed_in, "main", -1, (*plain, steps(2), "run_dir=sample")).wait()
+    sample = Process(killed_in, "main", -1, (*words, steps(2), "run_dir=sample")).wait()
     calls = dict(zip(PLACES, map(int, sample.err.split()), strict=True))
     in_saves = torn = 0
     for place in PLACES * 5:
-        again = ("--resume", "run") if Path("run/config.yaml").exists() else plain
+        again = ("--resume", "run") if Path("run/config.yaml").exists() else words
         ending = Process(killed_in, place, 1 + int(rng.random() * calls[place]), again).wait()
         assert ending.code == -signal.SIGKILL and "warning" not in ending.err
         in_saves += "in a save" in ending.err

@@ -18,8 +18,15 @@ def cut_idle_work(env: Any) -> None:
     game = env.aec_env
     while _package(game) == "pettingzoo" and type(game).__name__ in _CHECKERS:
         game = game.env
-    if _package(game) in _PACKAGES and game.unwrapped is game:
+    private = "._" in type(game).__module__  # as mpe2's base class, which runs a user's scenario
+    if _package(game) in _PACKAGES and not private and game.unwrapped is game:
         env.aec_env = _Direct(env.aec_env, game)
+
+
+def stock_package(env: Any) -> str | None:
+    """The package whose own game `env` is, once `cut_idle_work` has found it to be one."""
+    direct = getattr(env, "aec_env", None) if _package(env) == "pettingzoo" else None
+    return _package(direct.unwrapped) if isinstance(direct, _Direct) else None
 
 
 class _Direct:

@@ -4,12 +4,15 @@ Each call from Python takes the lock and gives it back, so two lanes would keep 
 to sleep. Torch's own graph interpreter makes them all in one call, and compiles nothing.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from mappo.errors import MappoWarning
 
 _core: Any = torch._C
 
@@ -26,6 +29,10 @@ def program(steps: Sequence[Step]) -> Callable[[], None]:
     try:
         return interpreted(steps)
     except (AttributeError, RuntimeError, TypeError):  # this part of torch is not a public one
+        message = (
+            f"CPU tapes are slower with torch {torch.__version__}, whose interpreter refuses them."
+        )
+        warnings.warn(f"{message} Results are the same. torch 2.13 takes them.", MappoWarning, 1)
         return from_python(steps)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
-from threading import Lock, Thread
+from threading import Condition, Thread
 
 import torch
 
@@ -19,15 +19,14 @@ def run_jobs(jobs: Sequence[Job], lanes: int) -> None:
         return
     threads, board = torch.get_num_threads(), _Board(jobs, lanes)
     each = max(1, threads // lanes)
-    others = [Thread(target=board.work, args=(lane, each)) for lane in range(1, lanes)]
     try:
-        for other in others:
-            other.start()
+        for lane in range(1, lanes):
+            # Not kept: freeing a Thread runs a callback, in which this thread could lose a Ctrl-C.
+            Thread(target=board.help, args=(lane, each)).start()
         board.work(0, each)
     finally:  # also after a signal: no lane may still be writing weights when they are saved
         board.close()
-        for other in filter(Thread.is_alive, others):
-            other.join()
+        board.wait_for_help()
         torch.set_num_threads(threads)
     if board.errors:
         raise board.errors[0]
@@ -38,7 +37,7 @@ class _Board:
 
     def __init__(self, jobs: Sequence[Job], lanes: int) -> None:
         self.errors: list[BaseException] = []
-        self._lanes, self._closed, self._lock = lanes, False, Lock()
+        self._lanes, self._helping, self._closed, self._lock = lanes, 0, False, Condition()
         self._ready = SimpleQueue[tuple[Job, Task] | None]()
         self._open = dict.fromkeys(jobs, 0)  # how many tasks each job still waits for
         for job in jobs:
@@ -58,6 +57,20 @@ class _Board:
         except BaseException as error:
             self.errors.append(error)
             self.close()
+
+    def help(self, lane: int, threads: int) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._helping += 1
+        self.work(lane, threads)
+        with self._lock:
+            self._helping -= 1
+            self._lock.notify()
+
+    def wait_for_help(self) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: not self._helping)
 
     def close(self) -> None:
         self._closed = True

@@ -29,7 +29,7 @@ def fingerprint(models: Iterable[nn.Module]) -> list[Hashable] | None:
         ours = kind.__module__.startswith("mappo.models.")
         if not (ours or kind in _STOCK) or "forward" in own or any(own[x] for x in _HOOKS):
             return None
-        marks += (id(module), *(x for x in own.values() if type(x) in (bool, int, float)))
+        marks += (module, *filter(_is_setting, own.values()))
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is not None:
                 if tensor._backward_hooks:
@@ -37,3 +37,7 @@ def fingerprint(models: Iterable[nn.Module]) -> list[Hashable] | None:
                 marks += (tensor.data_ptr(), tensor.requires_grad)
         waiting += [child for child in module._modules.values() if child is not None]
     return marks
+
+
+def _is_setting(x: object) -> bool:
+    return type(x) in (bool, int, float, str) or (type(x) is tuple and all(map(_is_setting, x)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -56,7 +56,8 @@ class Recording(TorchDispatchMode):
         self.outside: dict[int, UntypedStorage] = {}  # the buffers that were there before
         self.outputs: list[Place] = []
         self.problem: str | None = None  # why these calls cannot be repeated
-        self._buffers = WeakKeyDictionary[UntypedStorage, int]()
+        # Not a WeakKeyDictionary: a Ctrl-C that falls into one of its callbacks is lost.
+        self._buffers: dict[int, tuple[ref[UntypedStorage], int]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -64,8 +65,10 @@ class Recording(TorchDispatchMode):
 
     def place(self, x: Tensor, new: bool = False) -> Place:
         storage = x.untyped_storage()
-        buffer = self._buffers.setdefault(storage, len(self.sizes))
-        if buffer == len(self.sizes):
+        known, buffer = self._buffers.get(id(storage), (None, 0))
+        if known is None or known() is not storage:
+            buffer = len(self.sizes)
+            self._buffers[id(storage)] = ref(storage), buffer
             self.sizes.append(0)
             if not new:
                 self.outside[buffer] = storage

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 CHECK_EVERY = 500  # rounds between two runs of the Python, to see that it still makes these calls
 MOST_TAPES = 8  # of one function; arguments of further kinds go to the function itself
-MOST_RETAKES = 4  # of tapes that were dropped before they had paid for their recording
+ROUNDS_TO_PAY = 20  # after about this many, tapes have saved the time that recording them took
+MOST_RETAKES = 4  # of tapes that were dropped sooner
 _RECORDING = threading.Lock()  # torch notes in globals that a dispatch mode is on
 
 
@@ -29,7 +30,7 @@ class Tapes:
 
     def __init__(self, models: Iterable[nn.Module], wanted: bool = True) -> None:
         self._models, self._wanted = list(models), wanted
-        self._fingerprint: list[Hashable] | None = None
+        self._fingerprint: object = None
         self._functions: list[Taped[Any]] = []
         self._scratch: dict[Hashable, UntypedStorage] = {}
         self.on, self.round, self._retakes = False, 0, 0
@@ -40,11 +41,12 @@ class Tapes:
         self._functions.append(Taped(function, self, scratch))
         return self._functions[-1]
 
-    def review(self) -> bool:
-        """Call before each round of work: since the last, the user may have changed a model."""
-        found = fingerprint(self._models) if self._wanted else None
+    def review(self, *settings: object) -> bool:
+        """Call before each round of work, as a model or one of `settings` may have been changed."""
+        marks = fingerprint(self._models) if self._wanted else None
+        found = None if marks is None else (marks, settings)
         if found != self._fingerprint:
-            self._retakes += 0 < self.round < 20
+            self._retakes += 0 < self.round < ROUNDS_TO_PAY
             self._fingerprint, self.round = found, 0
             for function in self._functions:
                 function.tapes.clear()

@@ -4,7 +4,7 @@ Each minibatch is cut into a share per lane. A share has its own gradient sum, s
 not depend on which lane took it, or when.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, product
@@ -58,21 +58,30 @@ class TapedUpdate:
         self._rollout: Rollout | None = None
         self._batch: Batch | None = None
 
-        unless_ranks = tapes if plain.ranks.size == 1 else lambda function, lane=0: function
-        self._prepare = unless_ranks(lambda: plain.prepare(cast(Rollout, self._rollout)))
-        self._learn_statistics = unless_ranks(
-            lambda: plain.learn_statistics(cast(Rollout, self._rollout))
-        )
+        self._plain = plain
         learners: list[NetworkLearner] = [*plain.actors.values(), plain.critic]
-        self._steps = {x: unless_ranks(partial(x.step, self._rates), x) for x in learners}
+        self._prepare = lambda: plain.prepare(cast(Rollout, self._rollout))
+        self._learn_statistics = lambda: plain.learn_statistics(cast(Rollout, self._rollout))
+        self._steps: dict[NetworkLearner, Callable[[], Tally]]
+        self._steps = {x: partial(x.step, self._rates) for x in learners}
+        if plain.ranks.size == 1:  # or else these talk to the other ranks, which no tape can
+            self._prepare, self._learn_statistics = (
+                tapes(self._prepare),
+                tapes(self._learn_statistics),
+            )
+            # Any lane may take a step, so each has scratch memory of its own.
+            self._steps = {x: tapes(step, lane=x) for x, step in self._steps.items()}
         self._passes = {
             (x, lane): (tapes(partial(self._backward, x), lane), tapes(x.measure, lane))
             for x, lane in product(learners, range(lanes))
         }
 
     def takes(self, rollout: Rollout) -> bool:
+        """Whether to use this path. If so, the stages below are given the rollout that it knows."""
         self._rollout = self._rollout or rollout
-        return rollout is self._rollout and self.tapes.review()
+        settings = [(x.keys, x.optimizer.eps, x.optimizer.max_norm) for x in self._steps]
+        usable = rollout is self._rollout and torch.is_grad_enabled()
+        return usable and self.tapes.review(self._plain.keys, *settings)
 
     def prepare(self, rollout: Rollout) -> tuple[Batch, dict[str, Tensor]]:
         batch, metrics = self._prepare()
@@ -86,11 +95,13 @@ class TapedUpdate:
     ) -> Tally:
         tree_map(Tensor.fill_, self._rates, rates)
         minibatches = list(self._chunking.epochs(epochs, self._generator))
-        parts = [[Tally() for _ in range(self._lanes)] for _ in learners]
-        pairs = zip(learners, parts, strict=True)
-        run_jobs([self._job(learner, minibatches, part) for learner, part in pairs], self._lanes)
+        parts = {learner: [Tally() for _ in range(self._lanes)] for learner in learners}
+        # One job keeps the plain order, which ranks must agree on and shared weights depend on.
+        apart = self._lanes > 1 and not _share_weights(learners)
+        jobs = [{learner: part} for learner, part in parts.items()] if apart else [parts]
+        run_jobs([self._job(job, minibatches) for job in jobs], self._lanes)
         tally = Tally()
-        for share in chain.from_iterable(parts):
+        for share in chain.from_iterable(parts.values()):
             tallies.add(tally, share)
         return tally
 
@@ -99,21 +110,27 @@ class TapedUpdate:
 
     def _job(
         self,
-        learner: NetworkLearner,
+        parts: dict[NetworkLearner, list[Tally]],  # who to train, with a tally for each share
         minibatches: list[tuple[list[Block], bool]],
-        tally: list[Tally],  # for each share
     ) -> Job:
-        def task(share: int, blocks: list[Block], last_epoch: bool, lane: int) -> None:
+        def task(learner: NetworkLearner, share: int, lane: int) -> None:
             backward, measure = self._passes[learner, lane]
             for block in blocks[share :: self._lanes]:
                 gradient, rows = backward(block)
                 learner.optimizer.accumulate(gradient, share)
-                tallies.add(tally[share], measure(rows) if last_epoch else {})
+                tallies.add(parts[learner][share], measure(rows) if last_epoch else {})
 
-        for blocks, last_epoch in minibatches:
-            yield [partial(task, share, blocks, last_epoch) for share in range(self._lanes)]
-            norm = self._steps[learner]()
-            tallies.add(tally[0], norm if last_epoch else {})
+        tasks = [partial(task, *pair) for pair in product(parts, range(self._lanes))]
+        for blocks, last_epoch in minibatches:  # noqa: B007
+            yield tasks
+            for learner, part in parts.items():
+                norm = self._steps[learner]()
+                tallies.add(part[0], norm if last_epoch else {})
 
     def _backward(self, learner: NetworkLearner, block: Block) -> tuple[Tensor, Rows]:
         return learner.backward(cast(Batch, self._batch).gather(block), self._rates)
+
+
+def _share_weights(learners: Sequence[NetworkLearner]) -> bool:
+    owned = [{p.untyped_storage().data_ptr() for p in x.optimizer.parameters} for x in learners]
+    return len(set().union(*owned)) < sum(map(len, owned))

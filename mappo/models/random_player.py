@@ -1,0 +1,21 @@
+"""A group that plays at random."""
+
+import torch
+
+from mappo.models.distribution import Action, Distribution
+from mappo.models.players import Move, Player, Recall
+from mappo.spec import Slots
+
+
+class RandomPlayer(Player):
+    """Uniform over the legal actions, and between a Box's bounds."""
+
+    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
+        codec = self.codec
+        zeros = torch.zeros(*slots.acting.shape, codec.width, device=slots.acting.device)
+        logits, means = zeros.split([codec.logits, codec.means], -1)
+        discrete = (
+            Distribution(logits, slots.action_mask, codec.runs, None).sample(generator).discrete
+        )
+        continuous = means.clone().uniform_(-1, 1, generator=generator) if codec.means else None
+        return Move(self.perceive(slots), codec.to_space(Action(discrete, continuous)), recall)
