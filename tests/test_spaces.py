@@ -68,6 +68,19 @@ def test_any_space_trains_and_every_action_is_inside_it(space, memory):
         assert space.contains(trainer.policy.act({"agent_0": space.sample()})["agent_0"])
 
 
+@settings(max_examples=10)
+@given(spaces, st.sampled_from(["none", "gru"]))
+def test_any_space_trains_to_the_same_bits_from_tapes(space, memory):
+    keys = {"model.memory": memory, "model.previous_action": True, "critic.actions": True}
+    keys |= {"rollout.envs": 2, "rollout.length": 4, "env.max_steps": 3}
+    ends = []
+    for tapes in (True, False):
+        with small_trainer(lambda: Echo(space), keys, {"cpu_tapes": tapes}) as trainer:
+            run(trainer, 4)
+            ends.append(weights(trainer.networks))
+    assert torch.equal(*ends)
+
+
 @pytest.mark.parametrize("part", [Sequence(Discrete(2)), Text(5)], ids=["Sequence", "Text"])
 def test_a_space_with_no_fixed_size_is_refused_by_name(part):
     message = rf"observation\['a'\]\[1\] is a {type(part).__name__} space.*Pad it"
