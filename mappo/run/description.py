@@ -1,5 +1,6 @@
 """Groups and their spaces as JSON, so that a policy needs no environment."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,14 @@ def space_to_json(space: Any) -> dict[str, Any]:
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
     sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
     return {"type": "MultiDiscrete", "dtype": dtype, **sizes}
+
+
+def entries(data: dict[str, Any]) -> int:
+    """How many numbers a space's arrays hold, known without the memory that building it takes."""
+    if data["type"] in ("Dict", "Tuple"):
+        return sum(entries(x[1] if data["type"] == "Dict" else x) for x in data["spaces"])
+    sides = data["n"] if data["type"] == "MultiBinary" else data.get("shape", [])
+    return prod(abs(int(side)) for side in np.ravel(sides))
 
 
 def space_from_json(data: dict[str, Any]) -> Space:

@@ -13,14 +13,18 @@ from torch import Tensor
 from mappo.config.keys import ModelKeys
 from mappo.errors import UsageError
 from mappo.imports import load_object
+from mappo.models.features import is_grid
 from mappo.models.networks import Maker, OwnModels, build_policy
 from mappo.models.players import GroupPolicy
-from mappo.run.description import group_from_json, group_to_json
+from mappo.run.description import entries, group_from_json, group_to_json
 from mappo.run.files import DamagedFile, unpack
+from mappo.spaces import flat_width, leaves
 from mappo.spec import GroupSpec
 
 POLICY = "policy.safetensors"
 ROLES = ("encoder", "actor")  # what a policy may have of the user's own
+MOST_ENTRIES = 1 << 27  # in all spaces together; an 8K image has three quarters of that
+_SPACES = ("observation_space", "action_space")
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -58,7 +62,8 @@ def read(
     file = locate(path)
     document, tensors = unpack(file)
     groups, keys, code = _parsed(document, file)
-    if not code and len(groups) * _fewest_weights(keys) > sum(x.numel() for x in tensors.values()):
+    fewest = sum(_fewest_weights(group, keys) for group in groups.values())
+    if not code and fewest > sum(x.numel() for x in tensors.values()):
         raise DamagedFile(f"{file} does not describe a policy (its layers outsize its weights).")
     own = OwnModels(**{role: _maker(role, name, own, trust) for role, name in code.items()})
     policies = {}
@@ -83,6 +88,9 @@ def _parsed(
     """The inverse of `describe`. Anyone can write a checksum, so the contents may be anything."""
     try:
         description = document["policy"]
+        spaces = [group[key] for group in description["groups"].values() for key in _SPACES]
+        if sum(map(entries, spaces)) > MOST_ENTRIES:
+            raise ValueError(f"its spaces have over {MOST_ENTRIES:,} entries")
         groups = {name: group_from_json(group) for name, group in description["groups"].items()}
         keys, code = ModelKeys(**description["model"]), dict(description["code"])
         # Group names become file names.
@@ -98,10 +106,12 @@ def _parsed(
     return groups, keys, code
 
 
-def _fewest_weights(keys: ModelKeys) -> int:
+def _fewest_weights(group: GroupSpec, keys: ModelKeys) -> int:
     """A lower bound for one of our actors, known without the memory that building it takes."""
     memory = 0 if keys.memory == "none" else keys.memory_size * (keys.memory_size + keys.hidden[-1])
-    return memory + sum(a * b for a, b in pairwise([1, *keys.hidden]))
+    inputs = sum(x.flat_width for x in leaves(group.observation_space) if not is_grid(x))
+    head = flat_width(group.action_space) * (keys.memory_size if memory else keys.hidden[-1])
+    return memory + head + sum(a * b for a, b in pairwise([inputs, *keys.hidden]))
 
 
 def _maker(role: str, name: str, own: OwnModels, trust: bool) -> Maker:

@@ -221,6 +221,10 @@ class Marker:
         return Path.touch, (Path("ran"),)
 
 
+def with_space(key, **space):
+    return edit(lambda policy: policy["groups"]["a"].update({key: space}))
+
+
 def flip_last_byte(file):
     data = file.read_bytes()
     file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
@@ -249,6 +253,9 @@ def edit(change):
         (edit(lambda p: p["model"].update(memory="tape")), "does not describe"),
         (edit(lambda p: p["model"].update(hidden=[10**6, 10**6])), "outsize"),
         (edit(lambda p: p["model"].update(memory="gru", memory_size=10**6)), "outsize"),
+        (with_space("action_space", type="Discrete", n=10**11, start=0, dtype="int64"), "outsize"),
+        (with_space("observation_space", type="MultiBinary", n=10**7), "outsize"),
+        (with_space("observation_space", type="Box", shape=[10**5, 10**5, 3]), "over 134,217,728"),
         (edit(lambda p: p["model"].update(hidden=[5, 5])), "do not fit"),
     ],
 )
