@@ -3,18 +3,20 @@
 import subprocess
 import sys
 from collections.abc import Iterable
+from importlib.metadata import version
 from pathlib import Path
 
 from mappo.cli.terminal import complain
 
-CONSTRAINTS = Path(__file__).resolve().parents[2] / "constraints.txt"
+# The same torch and environment as ours. RLlib pins a Gymnasium of its own, so no more is held.
+TORCH, MPE2 = f"torch=={version('torch').partition('+')[0]}", "mpe2==1.2.0"
 INSTALLS = {
     # BenchMARL also asks for torchvision, which only its videos need.
     "benchmarl": [
-        ["torch", "torchrl==0.11.1", "vmas", "hydra-core", "tqdm"],
+        [TORCH, "torchrl==0.11.1", "vmas", "hydra-core", "tqdm"],
         ["--no-deps", "benchmarl==1.5.2"],
     ],
-    "rllib": [["torch", "ray[rllib]==2.61.0", "mpe2"]],
+    "rllib": [[TORCH, "ray[rllib]==2.61.0", MPE2]],
 }
 # The peers get the allocator settings that a mappo trainer gives itself.
 KEEP_FREED = ["env", f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={512 << 20}"]
@@ -54,8 +56,9 @@ def _installed(peer: str, folder: Path) -> str:
     if not done.exists():
         complain(f"installing {peer} in {folder / peer}")
         subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
-        pip = [python, "-m", "pip", "install", "--quiet", "--constraint", str(CONSTRAINTS)]
+        pip = [python, "-m", "pip", "install", "--quiet"]
         for packages in INSTALLS[peer]:
-            subprocess.run([*pip, *packages], check=True, stdout=sys.stderr)
+            if subprocess.run([*pip, *packages], stdout=sys.stderr).returncode:
+                sys.exit(f"pip could not install {peer}, and says why above. Or leave out --peers.")
         done.touch()
     return python
