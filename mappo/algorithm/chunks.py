@@ -97,11 +97,15 @@ class Chunking:
         rows = times.clamp(max=self.length - 1) * self.envs + (chunks % self.envs)[:, None]
 
         padded = bool(self.length % self.chunk or self.chunks % self.minibatches)
-        minibatches: list[list[Block]] = [[] for _ in chunks]
         edges = [self.minibatch_chunks * i // self.blocks for i in range(self.blocks + 1)]
-        for start, stop in pairwise(edges):
-            parts = [x[..., start:stop].contiguous() for x in (chunks, rows, valid)]
-            parts[-1] = parts[-1][..., None]
-            for blocks, (a, b, c) in zip(minibatches, zip(*parts, strict=True), strict=True):
-                blocks.append(Block(a, b, c, padded, start if self.in_order else None))
-        return minibatches
+
+        def block(minibatch: int, start: int, stop: int) -> Block:
+            return Block(
+                chunks[minibatch, start:stop].contiguous(),
+                rows[minibatch, :, start:stop].contiguous(),
+                valid[minibatch, :, start:stop, None].contiguous(),
+                padded,
+                start if self.in_order else None,
+            )
+
+        return [[block(i, *span) for span in pairwise(edges)] for i in range(self.minibatches)]

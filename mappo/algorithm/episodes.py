@@ -24,8 +24,7 @@ class Episodes:
 
     def sums(self) -> list[Tensor]:
         """The `[sum, count]` of the counted episodes' returns per agent, and of their lengths."""
-        agents = self._took_part().sum(-1)
-        counted = self.ended & (agents > 0)
+        agents, counted = self._took_part().sum(-1), self.counted()
         weight, count = (counted / agents.clamp(min=1).double()).flatten(), counted.sum()
         totals = [(weight @ x.flatten(0, 1)).sum() for x in (self.returns, self.lengths)]
         return [torch.stack([total, count]) for total in totals]

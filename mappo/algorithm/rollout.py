@@ -54,11 +54,15 @@ class Entries:
 
 
 def _entries(tree: Any) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
+    if hasattr(tree, "__dataclass_fields__"):  # frozen, so it has no entries of its own
+        tree = tuple(vars(tree).values())
     if isinstance(tree, dict):
-        yield from ((tree, key, child) for key, child in tree.items())
-    tree = vars(tree) if hasattr(tree, "__dataclass_fields__") else tree
-    for child in tree.values() if isinstance(tree, dict) else tree if type(tree) is tuple else ():
-        yield from _entries(child)
+        for key, child in tree.items():
+            yield tree, key, child
+            yield from _entries(child)
+    elif isinstance(tree, tuple):
+        for child in tree:
+            yield from _entries(child)
 
 
 class StepWriter:

@@ -87,7 +87,7 @@ class Networks(nn.Module):
         if self.state is None:
             return CriticInputs(groups, first)
         state = tree_map(lambda x: x[None], view.state)
-        return CriticInputs(groups, first, state, self.state(state, torch.ones_like(first)))
+        return CriticInputs(groups, first, state, self.state(state, first, masked=False))
 
     def use_bfloat16(self) -> None:
         self.autocast = True

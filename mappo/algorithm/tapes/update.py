@@ -113,16 +113,18 @@ class TapedUpdate:
         parts: dict[NetworkLearner, list[Tally]],  # who to train, with a tally for each share
         minibatches: list[tuple[list[Block], bool]],
     ) -> Job:
-        def task(learner: NetworkLearner, share: int, lane: int) -> None:
+        def task(
+            blocks: list[Block], last_epoch: bool, learner: NetworkLearner, share: int, lane: int
+        ) -> None:
             backward, measure = self._passes[learner, lane]
             for block in blocks[share :: self._lanes]:
                 gradient, rows = backward(block)
                 learner.optimizer.accumulate(gradient, share)
                 tallies.add(parts[learner][share], measure(rows) if last_epoch else {})
 
-        tasks = [partial(task, *pair) for pair in product(parts, range(self._lanes))]
-        for blocks, last_epoch in minibatches:  # noqa: B007
-            yield tasks
+        for blocks, last_epoch in minibatches:
+            pairs = product(parts, range(self._lanes))
+            yield [partial(task, blocks, last_epoch, *pair) for pair in pairs]
             for learner, part in parts.items():
                 norm = self._steps[learner]()
                 tallies.add(part[0], norm if last_epoch else {})
