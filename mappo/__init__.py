@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from mappo.callbacks import Callback
     from mappo.config import Config
     from mappo.errors import MappoError, MappoWarning, RunError, UsageError
-    from mappo.evaluation import Evaluation, Score, evaluate
-    from mappo.export import export_onnx
+    from mappo.inference.evaluation import Evaluation, Score, evaluate
+    from mappo.inference.export import export_onnx
     from mappo.models.inputs import ActorSpec, CriticInputs, CriticSpec, Inputs
     from mappo.models.memory import Memory
     from mappo.policy import Policy
@@ -56,8 +56,8 @@ _MODULES = {
     "callbacks": ("Callback",),
     "config": ("Config",),
     "errors": ("MappoError", "MappoWarning", "RunError", "UsageError"),
-    "evaluation": ("Evaluation", "Score", "evaluate"),
-    "export": ("export_onnx",),
+    "inference.evaluation": ("Evaluation", "Score", "evaluate"),
+    "inference.export": ("export_onnx",),
     "models.inputs": ("ActorSpec", "CriticInputs", "CriticSpec", "Inputs"),
     "models.memory": ("Memory",),
     "policy": ("Policy",),

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mappo.adapters.native import native_values, stack_observations
 from mappo.errors import UsageError
 from mappo.groups import difference, listing, stem
 from mappo.models.copies import copied
 from mappo.models.networks import Maker, OwnModels
-from mappo.models.players import GroupPolicy, Recall
-from mappo.models.seating import Seating
-from mappo.native import native_values, stack_observations
+from mappo.models.players import ActorState, GroupPolicy
+from mappo.models.slot_mapping import SlotMapping
 from mappo.run import policy_file
 from mappo.run.files import pack, write_atomically, writing
 from mappo.spaces import choices, leaves, nest
@@ -35,8 +35,8 @@ class Policy:
         self._homes = {str(a): name for name, group in self.groups.items() for a in group.agents}
         self._generator = torch.Generator(self.device)
         self._generator.seed()
-        self._recalls: dict[AgentID, Recall] = {}  # of `act`, each [1, 1, ...]
-        self._batch_recalls: dict[str, Recall] = {}  # of `act_batch`
+        self._states: dict[AgentID, ActorState] = {}  # of `act`, each [1, 1, ...]
+        self._batch_states: dict[str, ActorState] = {}  # of `act_batch`
 
     @classmethod
     def load(
@@ -77,10 +77,10 @@ class Policy:
     def reset(self, agents: Iterable[AgentID] | None = None) -> None:
         """Clear the memory of these agents, or all memory. Call it when an episode starts."""
         if agents is None:
-            self._recalls, self._batch_recalls = {}, {}
+            self._states, self._batch_states = {}, {}
             return
         for agent in [agents] if isinstance(agents, str | int) else agents:
-            self._recalls.pop(agent, None)
+            self._states.pop(agent, None)
 
     @torch.no_grad()
     def act(
@@ -105,25 +105,25 @@ class Policy:
         for agent in observations:
             members.setdefault(self._home(agent), []).append(agent)
         actions: dict[Any, Any] = {}
-        recalls: dict[AgentID, Recall] = {}
+        states: dict[AgentID, ActorState] = {}
         for name, agents in members.items():
-            seating, group = Seating(self.modules[name], agents), self.groups[name]
+            mapping, group = SlotMapping(self.modules[name], agents), self.groups[name]
             tree, mask = tree_map(
                 lambda x: x[None].to(self.device),
                 stack_observations(group, agents, observations, infos),
             )
             new = torch.tensor(
-                [[agent not in self._recalls for agent in agents]], device=self.device
+                [[agent not in self._states for agent in agents]], device=self.device
             )
-            move = seating.step(
+            move = mapping.step(
                 Slots.everyone(tree, new, mask),
-                self._recall(seating, agents, rewards),
+                self._state(mapping, agents, rewards),
                 None if deterministic else self._generator,
             )
-            recalls |= {agent: _of_agent(move.recall, i) for i, agent in enumerate(agents)}
+            states |= {agent: _of_agent(move.state, i) for i, agent in enumerate(agents)}
             chosen = native_values(group.action_space, tree_map(lambda x: x[0], move.action))
             actions.update(zip(agents, chosen, strict=True))
-        self._recalls |= recalls  # only now, so that a refused call moves nobody's memory
+        self._states |= states  # only now, so that a refused call moves nobody's memory
         return {agent: actions[agent] for agent in observations}
 
     @torch.no_grad()
@@ -143,29 +143,27 @@ class Policy:
         for name, given in observations.items():
             if name not in self.groups:
                 raise UsageError(f"The policy has no group {name!r}, only {listing(self.groups)}.")
-            recall = self._batch_recalls.get(name)
-            slots = _as_slots(name, self.groups[name], given, first=recall is None)
+            state = self._batch_states.get(name)
+            slots = _as_slots(name, self.groups[name], given, first=state is None)
             slots = tree_map(lambda x: x.to(self.device), slots)
-            if recall is None:
-                recall = self.modules[name].initial_recall(len(slots.first))
+            if state is None:
+                state = self.modules[name].initial_state(len(slots.first))
             else:
-                _check_batch(recall, slots)
-                if recall.previous_reward is not None:
-                    recall = recall.paid(_required(rewards)[name].to(self.device))
-            move = self.modules[name].step(
-                slots, recall, None if deterministic else self._generator
-            )
-            actions[name], self._batch_recalls[name] = move.action, move.recall
+                _check_batch(state, slots)
+                if state.previous_reward is not None:
+                    state = state.add_reward(_required(rewards)[name].to(self.device))
+            move = self.modules[name].step(slots, state, None if deterministic else self._generator)
+            actions[name], self._batch_states[name] = move.action, move.state
         return actions
 
-    def seating(self, group: GroupSpec) -> Seating:
+    def actor_for(self, group: GroupSpec) -> SlotMapping:
         """The actor that can play for a group of some environment."""
         fitting = [name for name, own in self.groups.items() if difference(own, group) is None]
         homes = {self._homes.get(str(agent), "") for agent in group.agents} & set(fitting)
         alike = {k for k in fitting if stem(self.groups[k].agents[0]) == stem(group.agents[0])}
         names = list(homes or alike or fitting)
         if len(names) == 1:
-            return Seating(self.modules[names[0]], group.agents)
+            return SlotMapping(self.modules[names[0]], group.agents)
         if names:
             raise UsageError(
                 f"The policy's groups {listing(sorted(names))} could all play for "
@@ -177,6 +175,8 @@ class Policy:
             f"{difference(self.groups[home], group)}. Use an environment with the same spaces, "
             f"or name another player, as in fixed.{group.agents[0]}=random."
         )
+
+    seating = actor_for  # its name in the first release
 
     def _home(self, agent: AgentID) -> str:
         """An agent's group: the one it trained in, or else the one whose agents have its stem."""
@@ -190,20 +190,20 @@ class Policy:
             )
         return alike[0]
 
-    def _recall(
-        self, seating: Seating, agents: list[AgentID], rewards: Mapping[Any, float] | None
-    ) -> Recall:
-        fresh, each = seating.initial_recall(1), []
+    def _state(
+        self, mapping: SlotMapping, agents: list[AgentID], rewards: Mapping[Any, float] | None
+    ) -> ActorState:
+        fresh, each = mapping.initial_state(1), []
         for index, agent in enumerate(agents):
-            recall = self._recalls.get(agent)
-            if recall is not None and recall.previous_reward is not None:
-                recall = recall.paid(torch.tensor(float(_required(rewards).get(agent, 0.0))))
-            each.append(recall or _of_agent(fresh, index))
+            state = self._states.get(agent)
+            if state is not None and state.previous_reward is not None:
+                state = state.add_reward(torch.tensor(float(_required(rewards).get(agent, 0.0))))
+            each.append(state or _of_agent(fresh, index))
         return tree_map(lambda *parts: torch.cat(parts, 1), *each)
 
 
-def _of_agent(recall: Recall, index: int) -> Recall:
-    return tree_map(lambda x: x[:, index : index + 1], recall)
+def _of_agent(state: ActorState, index: int) -> ActorState:
+    return tree_map(lambda x: x[:, index : index + 1], state)
 
 
 def _required(rewards: Any) -> Any:
@@ -212,8 +212,8 @@ def _required(rewards: Any) -> Any:
     return rewards
 
 
-def _check_batch(recall: Recall, slots: Slots) -> None:
-    for _, memory in tree_items(recall):
+def _check_batch(state: ActorState, slots: Slots) -> None:
+    for _, memory in tree_items(state):
         if len(memory) != len(slots.first):
             raise UsageError(
                 f"The policy remembers {len(memory)} environments and was given "

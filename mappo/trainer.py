@@ -10,23 +10,24 @@ from statistics import fmean
 from time import perf_counter
 from typing import Any
 
-from mappo import restore
-from mappo.assembly import assemble
 from mappo.callbacks import Callback, Hooks
 from mappo.config import Config
 from mappo.errors import MappoWarning, RunError, UsageError
-from mappo.evaluator import Evaluator
-from mappo.loop import Loop
 from mappo.models.copies import copied
 from mappo.models.networks import Maker, OwnModels
 from mappo.policy import Policy
-from mappo.ranks import Ranks
-from mappo.run import machine, policy_file, signals
+from mappo.run import policy_file
 from mappo.run.checkpoints import Checkpoint, Counters
 from mappo.run.folder import refuse_existing
 from mappo.run.progress import ProgressView
 from mappo.run.recorder import Recorder
 from mappo.run.resume import Origin, reopen
+from mappo.system import signals, threads
+from mappo.system.ranks import Ranks
+from mappo.training import restore
+from mappo.training.build import build_parts
+from mappo.training.loop import Loop
+from mappo.training.periodic_evaluation import PeriodicEvaluation
 
 Callbacks = Callback | Iterable[Callback | Callable[["Trainer", dict[str, float]], None]]
 
@@ -87,18 +88,18 @@ class Trainer:
         self._stop_asked = self._stopped = self._save_asked = self._closed = False
         self.counters = run.checkpoint.counters if run.checkpoint else Counters()
 
-        with machine.threads(1):  # so that the first weights depend on the seed alone
-            self.parts = parts = assemble(run.config, env, own, self._ranks)
+        with threads.torch_threads(1):  # so that the first weights depend on the seed alone
+            self.parts = parts = build_parts(run.config, env, own, self._ranks)
         name = run.config.name or parts.plan.config.env.id or getattr(env, "__name__", "run")
         self.config: Config = parts.plan.config.replace({"name": re.split(r"[/:\\]", name)[-1]})
         self.networks = parts.networks
         self._policies = {name: self.networks.players[name] for name in self.networks.trained}
         self._description = policy_file.describe(self._policies, parts.policy_code)
-        self._evaluator = Evaluator(parts)
+        self._evaluator = PeriodicEvaluation(parts)
         if self.config.eval.video:
             self._evaluator.check_video(self.policy)
 
-        machine.keep_freed_memory()
+        threads.keep_freed_memory()
         terms = [self._hooks.loss_terms(name) for name in ("actor_loss", "critic_loss")]
         self.loop = Loop(parts, self._ranks, self.env_steps, *terms)
         try:
@@ -148,7 +149,7 @@ class Trainer:
 
     def step(self) -> dict[str, float]:
         """Collect one rollout, update on it, and return the metrics that were logged."""
-        with self._guard(), machine.threads(self.parts.plan.threads):
+        with self._guard(), threads.torch_threads(self.parts.plan.threads):
             self._start()
             before, gif = self.env_steps, None
             metrics = self._update()

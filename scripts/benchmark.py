@@ -17,8 +17,8 @@ from typing import Any
 from benchmarks import peers
 from benchmarks.workloads import SUITES, WORKLOADS
 
-from mappo.adapters import cpu_allowance
 from mappo.cli.terminal import complain, say, table
+from mappo.system.cpus import cpu_allowance
 
 COLUMNS = {
     "steps_per_second": ("steps/s", "{:,.0f}"),

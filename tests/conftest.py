@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from mappo.algorithm.tapes import interpreter, taped
+from mappo.replay import interpreter, taped
 
 # Tests run side by side, and threads that wait for a busy core are very slow.
 os.environ["OMP_NUM_THREADS"] = "1"

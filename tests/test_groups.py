@@ -3,8 +3,8 @@ import torch
 from gymnasium.spaces import Dict, Discrete
 
 from mappo import EnvSpec, UsageError
+from mappo.adapters.wrappers import regrouped
 from mappo.groups import as_globs, assign_groups, auto_groups, single_out
-from mappo.wrappers import regrouped
 from tests.algorithm.small_tasks import Match, Task, group, numbers
 from tests.algorithm.training import final, run, small_trainer
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mappo
-from mappo.native import stack_values
+from mappo.adapters.native import stack_values
 from mappo.spaces import flat_width, leaves
 from tests.adapters.small_envs import Echo
 from tests.algorithm.training import run, small_trainer, weights

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mappo.errors import MappoError, UsageError
-from mappo.imports import inherits, nearest
+from mappo.system.imports import inherits, nearest
 
 _CONFIG_NAMES = {"config", "env_config", "cfg", "env_cfg", "env_context", "ctx", "_"}
 

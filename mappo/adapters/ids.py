@@ -12,7 +12,7 @@ from typing import Any
 
 from mappo.adapters.factory import Factory
 from mappo.errors import UsageError
-from mappo.imports import is_dotted_name, load_module, load_object, nearest, object_name
+from mappo.system.imports import is_dotted_name, load_module, load_object, nearest, object_name
 
 _PETTINGZOO = ("atari", "butterfly", "classic", "sisl")
 _GYMNASIUM_PREFIXES = {"Foraging": "lbforaging", "rware": "rware"}

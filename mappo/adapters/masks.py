@@ -7,7 +7,14 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from mappo.adapters.values import Misfit, as_numbers, children, fields, not_finite, value_builder
+from mappo.adapters.values import (
+    SpaceError,
+    as_numbers,
+    children,
+    fields,
+    not_finite,
+    value_builder,
+)
 from mappo.errors import RunError
 
 
@@ -42,7 +49,7 @@ class MaskReader:
     def check_legal(self, flat: np.ndarray) -> None:
         if not self.allows_an_action(flat):
             where = "" if len(self.sizes) == 1 else " for one part of the action"
-            raise Misfit(
+            raise SpaceError(
                 "action_mask",
                 "an agent that acts needs a legal action",
                 f"a mask that is all zero{where}",
@@ -89,27 +96,27 @@ def _flat(space: Space, mask: Any, name: str) -> np.ndarray:
         return np.ones(sum(sizes), bool)
     if isinstance(space, Dict) and isinstance(mask, Mapping):
         if unknown := [key for key in mask if key not in space.spaces]:
-            raise _misfit(name, f"the keys {list(space.spaces)}", f"the key {unknown[0]!r}")
+            raise _space_error(name, f"the keys {list(space.spaces)}", f"the key {unknown[0]!r}")
         parts = [_flat(child, mask.get(key), f"{name}[{key!r}]") for key, child in children(space)]
         return np.concatenate(parts)
     if isinstance(space, Tuple | MultiDiscrete) and _is_nested(mask):
         entries = space.spaces if isinstance(space, Tuple) else _entries(space)
         if len(mask) != len(entries):
-            raise _misfit(name, f"{len(entries)} parts", str(len(mask)))
+            raise _space_error(name, f"{len(entries)} parts", str(len(mask)))
         return np.concatenate([_flat(x, mask[i], f"{name}[{i}]") for i, x in enumerate(entries)])
     array = as_numbers(mask)
     if array is None:
-        raise _misfit(name, f"{sum(sizes)} choices", f"{mask!r:.60}")
+        raise _space_error(name, f"{sum(sizes)} choices", f"{mask!r:.60}")
     if not np.isfinite(array).all():
         raise not_finite(name, array)
     if (array < 0).any():  # a mask to add to logits, which would be read the wrong way round
         cure = "Give 1 for a legal action and 0 for an illegal one."
-        raise Misfit(name, "a mask holds 0 and 1", f"the value {array.min():g}", cure)
+        raise SpaceError(name, "a mask holds 0 and 1", f"the value {array.min():g}", cure)
     if isinstance(space, MultiBinary) and array.size == len(sizes):
         # Gymnasium's form: 0 forces the entry off, 1 forces it on, and 2 leaves it free.
         return np.stack([array.ravel() != 1, array.ravel() != 0], -1).ravel()
     if array.size != sum(sizes):
-        raise _misfit(name, f"{sum(sizes)} choices", f"a mask of {array.size}")
+        raise _space_error(name, f"{sum(sizes)} choices", f"a mask of {array.size}")
     return array.ravel() != 0
 
 
@@ -123,6 +130,6 @@ def _entries(space: MultiDiscrete) -> list[Space]:
     return [MultiDiscrete(row) if np.ndim(row) else Discrete(row) for row in space.nvec]
 
 
-def _misfit(name: str, expected: str, got: str) -> Misfit:
+def _space_error(name: str, expected: str, got: str) -> SpaceError:
     cure = "Give one flat array over the discrete parts, or nest the mask as the action space is."
-    return Misfit(name, f"the action space has {expected}", got, cure)
+    return SpaceError(name, f"the action space has {expected}", got, cure)

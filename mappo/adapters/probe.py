@@ -9,13 +9,13 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
-from mappo.adapters.games.converted import stock_package
-from mappo.adapters.games.report import Game, Report
-from mappo.adapters.games.rllib import natural_order
+from mappo.adapters.apis.converted import stock_package
+from mappo.adapters.apis.report import Game, Report
+from mappo.adapters.apis.rllib import natural_order
 from mappo.adapters.masks import MaskReader, find_mask, random_action
-from mappo.adapters.recorder import moment
 from mappo.adapters.state import repeats_observations, working_state_space
-from mappo.adapters.values import Misfit, fields
+from mappo.adapters.values import SpaceError, fields
+from mappo.adapters.vector.runner import moment
 from mappo.errors import UsageError
 from mappo.groups import auto_groups, stem
 from mappo.spaces import choices
@@ -31,14 +31,14 @@ UNLISTED = (
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProbeResult:
     spec: EnvSpec
     turn_based: bool
     step_seconds: float
     state_repeats: bool
 
 
-def probe(game: Game, capacity: int | None, late_masks: bool) -> Findings:
+def probe(game: Game, capacity: int | None, late_masks: bool) -> ProbeResult:
     report = game.reset(0)
     state_space = working_state_space(game.env)
     roster = game.roster()
@@ -70,7 +70,7 @@ def probe(game: Game, capacity: int | None, late_masks: bool) -> Findings:
         for name, group in auto_groups(spaces).items()
     }
     seconds = median(trial.seconds or [0.0])
-    return Findings(EnvSpec(groups, state_space), trial.saw_waiting, seconds, repeats)
+    return ProbeResult(EnvSpec(groups, state_space), trial.saw_waiting, seconds, repeats)
 
 
 class _Trial:
@@ -108,10 +108,10 @@ class _Trial:
             for agent in movers:
                 try:
                     actions[agent] = self._act(agent, report)
-                except Misfit as misfit:
-                    if misfit.kind is not UsageError:
+                except SpaceError as error:
+                    if error.kind is not UsageError:
                         return  # an accident of this episode, for the run to report if it recurs
-                    raise misfit.error(f"agent {agent!r}", f"{moment(step, 0)} returned") from None
+                    raise error.error(f"agent {agent!r}", f"{moment(step, 0)} returned") from None
             start = time.perf_counter()
             report = self._game.step(actions)
             self.seconds.append(time.perf_counter() - start)

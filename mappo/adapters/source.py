@@ -6,21 +6,21 @@ from typing import Any, Protocol
 
 import torch
 
-from mappo.adapters import pool
-from mappo.adapters.arrays import GroupLayout, Layout
-from mappo.adapters.cpus import cpu_allowance
+from mappo.adapters.apis.aec import AECGame
+from mappo.adapters.apis.detect import detect
+from mappo.adapters.batched.tasks import TaskSource, is_task
+from mappo.adapters.batched.vmas import is_vmas
 from mappo.adapters.factory import Factory
-from mappo.adapters.games.aec import AECGame
-from mappo.adapters.games.detect import detect
 from mappo.adapters.ids import resolve
 from mappo.adapters.probe import probe
-from mappo.adapters.python_envs import PythonEnvs
-from mappo.adapters.shard import Recipe, close_env
-from mappo.adapters.tasks import TaskSource, is_task
-from mappo.adapters.vmas import is_vmas
-from mappo.config.keys import EnvKeys
+from mappo.adapters.vector import pool
+from mappo.adapters.vector.arrays import GroupLayout, Layout
+from mappo.adapters.vector.python_envs import PythonEnvs
+from mappo.adapters.vector.shard import Recipe, close_env
+from mappo.config.keys import EnvConfig
 from mappo.errors import UsageError
 from mappo.spec import BatchedEnv, EnvSpec
+from mappo.system.cpus import cpu_allowance
 
 RECORDING_SECONDS = 10e-6  # what the adapter adds to a step of one environment
 LEAST_SHARE_SECONDS = 500e-6  # with less to do per step, a worker costs more than it saves
@@ -49,19 +49,19 @@ class EnvSource(Protocol):
 
 
 def open_source(
-    keys: EnvKeys, factory: Callable[..., Any] | None, device: torch.device
+    config: EnvConfig, factory: Callable[..., Any] | None, device: torch.device
 ) -> EnvSource:
-    """Find the environment that `factory`, or else `keys.id`, names, and try one instance of it."""
-    found = resolve(keys.id, factory, dict(keys.kwargs))
+    """Find the environment that `factory`, or else `env.id`, names, and try one instance of it."""
+    found = resolve(config.id, factory, dict(config.kwargs))
     source = TaskSource if found.batched else PythonSource
-    return source(found, keys, torch.device(device))
+    return source(found, config, torch.device(device))
 
 
 class PythonSource:
     batched = False
 
-    def __init__(self, factory: Factory, keys: EnvKeys, device: torch.device) -> None:
-        self._factory, self._keys, self._device = factory, keys, device
+    def __init__(self, factory: Factory, config: EnvConfig, device: torch.device) -> None:
+        self._factory, self._config, self._device = factory, config, device
         env = factory.build()
         try:
             if is_vmas(env) or is_task(env):
@@ -71,7 +71,7 @@ class PythonSource:
                 )
             self._as_game = detect(env)
             game = self._as_game(env)
-            findings = probe(game, keys.capacity, keys.late_masks)
+            findings = probe(game, config.capacity, config.late_masks)
         finally:
             close_env(env)
         self.api = game.api
@@ -93,10 +93,10 @@ class PythonSource:
 
     def open(self, envs: int, workers: int, *, state: bool, render: bool = False) -> OpenEnv:
         spec = self.spec if state else replace(self.spec, state_space=None)
-        keys = self._keys
-        layout = _layout(spec, envs, tuple(dict.fromkeys(keys.metrics)))
-        recipe = Recipe(self._factory, self._as_game, layout, keys.max_steps, render)
-        env = PythonEnvs(spec, recipe, min(workers, envs), keys.timeout_seconds, self._device)
+        config = self._config
+        layout = _layout(spec, envs, tuple(dict.fromkeys(config.metrics)))
+        recipe = Recipe(self._factory, self._as_game, layout, config.max_steps, render)
+        env = PythonEnvs(spec, recipe, min(workers, envs), config.timeout_seconds, self._device)
         if render:
             try:
                 env.reset(0)

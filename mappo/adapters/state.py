@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
-from mappo.adapters.values import Misfit, as_numbers, fields
+from mappo.adapters.values import SpaceError, as_numbers, fields
 
 
 def state_method(env: Any) -> Callable[[], Any] | None:
@@ -51,7 +51,7 @@ def _fits(space: Any, state: Any) -> bool:
     try:
         for part in fields(space):
             part.read(state)
-    except (Misfit, TypeError):  # a space with no fixed size has no shape to go through
+    except (SpaceError, TypeError):  # a space with no fixed size has no shape to go through
         return False
     return True
 

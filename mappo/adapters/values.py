@@ -16,7 +16,7 @@ _WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
 @dataclass
-class Misfit(Exception):
+class SpaceError(Exception):
     """A value that breaks its declaration. Whoever catches it knows whose it is, and from when."""
 
     name: str
@@ -30,10 +30,10 @@ class Misfit(Exception):
         return self.kind(f"{where}: {self.expected}, but {source} {self.got}. {self.cure}")
 
 
-def not_finite(name: str, values: Any) -> Misfit:
+def not_finite(name: str, values: Any) -> SpaceError:
     got = "NaN" if np.isnan(values).any() else "infinity"
     cure = "Fix the environment: one such number would spoil every weight."
-    return Misfit(name, "every number must be finite", got, cure, RunError)
+    return SpaceError(name, "every number must be finite", got, cure, RunError)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Field:
             for key in self.path:
                 value = value[key]
         except (KeyError, IndexError, TypeError):
-            raise self._misfit("this part", "a value without it") from None
+            raise self._space_error("this part", "a value without it") from None
         if type(value) is np.ndarray and value.shape == self.shape and value.dtype == self.dtype:
             return value
         if type(value) in (int, np.int64) and not self.shape and self.dtype.char == "l":
@@ -66,20 +66,20 @@ class Field:
     def _converted(self, value: Any) -> np.ndarray:
         array = as_numbers(value)
         if array is None:
-            raise self._misfit(f"numbers of shape {self.shape}", f"{value!r:.60}")
+            raise self._space_error(f"numbers of shape {self.shape}", f"{value!r:.60}")
         if array.shape != self.shape:
             if array.squeeze().shape != tuple(side for side in self.shape if side != 1):
-                raise self._misfit(f"shape {self.shape}", str(array.shape))
+                raise self._space_error(f"shape {self.shape}", str(array.shape))
             array = array.reshape(self.shape)
         if array.dtype.kind == "f" and self.dtype.kind != "f":
             self.check_finite(array)
             if (array != np.round(array)).any():
-                raise self._misfit(f"whole numbers ({self.dtype})", "fractions")
+                raise self._space_error(f"whole numbers ({self.dtype})", "fractions")
         return array
 
-    def _misfit(self, declared: str, got: str) -> Misfit:
+    def _space_error(self, declared: str, got: str) -> SpaceError:
         cure = "Return what the space declares, or change the space."
-        return Misfit(self.name, f"the space declares {declared}", got, cure)
+        return SpaceError(self.name, f"the space declares {declared}", got, cure)
 
 
 def as_numbers(value: Any) -> np.ndarray | None:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from mappo.models.moments import masked_moments
-from mappo.ranks import ALONE, Ranks
 from mappo.spec import Outcome
+from mappo.system.ranks import ALONE, Ranks
 
 
 def gae(

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from mappo.algorithm.advantages import gae, standardize
-from mappo.algorithm.chunks import Block
+from mappo.algorithm.minibatches import Block
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.teams import Teams
-from mappo.config.keys import PPOKeys
+from mappo.config.keys import PPOConfig
 from mappo.models.inputs import CriticInputs
 from mappo.models.moments import masked_moments
 from mappo.models.networks import Networks
 from mappo.models.players import Decisions
-from mappo.ranks import ALONE, Ranks
+from mappo.system.ranks import ALONE, Ranks
 from mappo.trees import Tree
 
 
@@ -52,7 +52,7 @@ class Batch:
 def make_batch(
     rollout: Rollout,
     networks: Networks,
-    keys: PPOKeys,
+    config: PPOConfig,
     teams: Teams | None = None,
     ranks: Ranks = ALONE,
     keep_trees: bool = False,
@@ -67,8 +67,8 @@ def make_batch(
             group.live,
             values,
             rollout.final_values[name],
-            keys.gamma,
-            keys.gae_lambda,
+            config.gamma,
+            config.gae_lambda,
         )
         returns = advantage + values[:-1]
         both = torch.stack([advantage.flatten(), returns.flatten()], 1)
@@ -77,9 +77,9 @@ def make_batch(
 
         moments = networks.value_moments[name]
         value = moments(values[:-1])
-        if keys.normalize_values:
+        if config.normalize_values:
             moments.update(returns, group.live, ranks)
-        if keys.normalize_advantages:
+        if config.normalize_advantages:
             advantage = standardize(advantage, group.acting, ranks)
         targets[name] = Targets(rollout.decisions[name], advantage, value, moments(returns))
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout, StepWriter, allocate
-from mappo.algorithm.tapes import Tapes
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks
-from mappo.models.players import Move, Recall, initial_memory
+from mappo.models.players import ActorState, PolicyStep, initial_memory
+from mappo.replay import Tapes
 from mappo.spec import BatchedEnv, Outcome, TimeStep, View
 from mappo.trees import Tree, tree_items, tree_map
 
@@ -37,7 +37,7 @@ class Collector:
         self.view = tree_map(torch.clone, view if networks.state else replace(view, state=None))
         self.length, self.tf32 = length, tf32
         self.players = {name: networks.players[name] for name in networks.players}
-        self.recalls = {name: p.initial_recall(env.num_envs) for name, p in self.players.items()}
+        self.recalls = {name: p.initial_state(env.num_envs) for name, p in self.players.items()}
         self.critic_memory = initial_memory(networks.critic, env.num_envs, view.first.device)
         self.metrics: dict[str, Tensor] = {}  # the environment's own: [sum, count] per rollout
         self._block = max(1, block_steps // env.num_envs)
@@ -74,7 +74,9 @@ class Collector:
             self._write_before(t, to_store)
             step = self.env.step({k: tree_map(torch.clone, m.action) for k, m in moves.items()})
             self._write_after(t, (step.outcomes, step.view.first))
-            self.recalls = {k: m.recall.paid(step.outcomes[k].reward) for k, m in moves.items()}
+            self.recalls = {
+                k: m.state.add_reward(step.outcomes[k].reward) for k, m in moves.items()
+            }
             if step.final is not None:
                 self._value_final(t, step)
             self._add_metrics(step.metrics)
@@ -85,20 +87,22 @@ class Collector:
         self._value_until(self.length)
         _store(rollout.values, self.length, self._bootstrap(self.view, *self._memories))
 
-    def _choose(self, view: View, recalls: dict[str, Recall]) -> tuple[dict[str, Move], Tree]:
+    def _choose(
+        self, view: View, recalls: dict[str, ActorState]
+    ) -> tuple[dict[str, PolicyStep], Tree]:
         moves = self._moves(view, recalls)
         state = tree_map(lambda x: x[None], view.state)
         seen = CriticInputs(self._inputs(view, moves), view.first[None], state)
         return moves, (seen, {name: move.decisions for name, move in moves.items()})
 
-    def _moves(self, view: View, recalls: dict[str, Recall]) -> dict[str, Move]:
+    def _moves(self, view: View, recalls: dict[str, ActorState]) -> dict[str, PolicyStep]:
         with tensor_cores(self.tf32):
             return {
                 name: player.step(view.groups[name], recalls[name], self.generator)
                 for name, player in self.players.items()
             }
 
-    def _inputs(self, view: View, moves: dict[str, Move]) -> dict[str, Inputs]:
+    def _inputs(self, view: View, moves: dict[str, PolicyStep]) -> dict[str, Inputs]:
         groups = {name: move.inputs for name, move in moves.items()}
         if self.networks.sees_actions:
             for name, move in moves.items():
@@ -146,22 +150,22 @@ class Collector:
         _store(self.rollout.final_values, t, self._bootstrap(final, *self._memories))
 
     def _value_view(
-        self, view: View, recalls: dict[str, Recall], memory: Tree
+        self, view: View, recalls: dict[str, ActorState], memory: Tree
     ) -> dict[str, Tensor]:
         """Value a view that is not part of the rollout. No memory moves on."""
-        if self.networks.sees_actions or self._needs_recall:
+        if self.networks.sees_actions or self._needs_state:
             groups = self._inputs(view, self._moves(view, recalls))
         else:
-            groups = {name: p.perceive(view.groups[name]) for name, p in self.players.items()}
+            groups = {name: p.preprocess(view.groups[name]) for name, p in self.players.items()}
         inputs = self.networks.critic_inputs(view, groups)
         return {name: values[0] for name, values in self._values(inputs, memory)[0].items()}
 
     @property
-    def _memories(self) -> tuple[dict[str, Recall], Tree]:
+    def _memories(self) -> tuple[dict[str, ActorState], Tree]:
         return self.recalls, self.critic_memory
 
     @property
-    def _needs_recall(self) -> bool:
+    def _needs_state(self) -> bool:
         """Whether the inputs hold a previous action or reward, which only a move fills in."""
         recalls = self.recalls.values()
         return any(r.previous_action is not None or r.previous_reward is not None for r in recalls)

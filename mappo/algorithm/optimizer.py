@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mappo.algorithm import muon
-from mappo.ranks import ALONE, Ranks
+from mappo.system.ranks import ALONE, Ranks
 
 # The kernel behind torch.optim.Adam(fused=True).
 _fused_adam: Callable[..., None] = partial(

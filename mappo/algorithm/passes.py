@@ -12,7 +12,7 @@ from mappo.algorithm.batch import Batch
 from mappo.algorithm.optimizer import Optimizer
 from mappo.algorithm.schedules import Rates
 from mappo.algorithm.tally import Tally, weighted
-from mappo.config.keys import PPOKeys
+from mappo.config.keys import PPOConfig
 from mappo.models.distribution import Action, Distribution
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks
@@ -55,13 +55,13 @@ class ActorLearner:
         self,
         group: str,
         policy: GroupPolicy,
-        keys: PPOKeys,
+        config: PPOConfig,
         optimizer: Optimizer,
         terms: Sequence[Callable[[ActorPass], Tensor]],
     ) -> None:
-        self.group, self.policy, self.keys = group, policy, keys
+        self.group, self.policy, self.config = group, policy, config
         self.optimizer, self.terms = optimizer, terms
-        self.kl_weight = optimizer.mean.new_tensor(keys.kl_penalty)
+        self.kl_weight = optimizer.mean.new_tensor(config.kl_penalty)
         self.lr_share = optimizer.mean.new_ones(())
 
     def backward(self, block: Batch, rates: Rates) -> tuple[Tensor, Rows]:
@@ -71,7 +71,7 @@ class ActorLearner:
         distribution, _ = policy(inputs, block.actor_memory[name])
         log_prob, entropy = distribution.log_prob_and_entropy(old.action)
         log_ratio = hardtanh(log_prob - old.log_prob, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
-        surrogate = losses.policy_loss(log_ratio, advantage, self.keys.clip)
+        surrogate = losses.policy_loss(log_ratio, advantage, self.config.clip)
         loss, kl = surrogate + -rates.entropy * entropy, None
         if old.outputs is not None:
             runs, log_std = policy.codec.runs, block.log_std[name]
@@ -92,22 +92,22 @@ class ActorLearner:
             f"policy_loss/{name}": surrogate,
             f"entropy/{name}": entropy,
             f"kl/{name}": losses.approximate_kl(log_ratio) if kl is None else kl,
-            f"clip_fraction/{name}": (log_ratio.exp() - 1).abs() > self.keys.clip,
+            f"clip_fraction/{name}": (log_ratio.exp() - 1).abs() > self.config.clip,
         }
         return weighted(metrics, weight)
 
     def step(self, rates: Rates) -> Tally:
-        norm = self.optimizer.step(rates.lr * self.lr_share if self.keys.lr_kl else rates.lr)
+        norm = self.optimizer.step(rates.lr * self.lr_share if self.config.lr_kl else rates.lr)
         return {(f"grad_norm/{self.group}",): torch.stack([norm, torch.ones_like(norm)])}
 
     def adapt(self, kl: Tensor) -> dict[str, Tensor]:
-        """Move what follows the KL, for the next update."""
-        keys, moved = self.keys, {}
-        if keys.kl_penalty:
-            weight = losses.adapt_kl_penalty(self.kl_weight, kl, keys.kl_penalty_target)
+        """PolicyStep what follows the KL, for the next update."""
+        config, moved = self.config, {}
+        if config.kl_penalty:
+            weight = losses.adapt_kl_penalty(self.kl_weight, kl, config.kl_penalty_target)
             moved[f"kl_penalty/{self.group}"] = self.kl_weight.copy_(weight)
-        if keys.lr_kl:
-            share = losses.adapt_lr_share(self.lr_share, kl, keys.lr_kl)
+        if config.lr_kl:
+            share = losses.adapt_lr_share(self.lr_share, kl, config.lr_kl)
             moved[f"lr_share/{self.group}"] = self.lr_share.copy_(share)
         return moved
 
@@ -116,17 +116,17 @@ class CriticLearner:
     def __init__(
         self,
         networks: Networks,
-        keys: PPOKeys,
+        config: PPOConfig,
         optimizer: Optimizer,
         terms: Sequence[Callable[[CriticPass], Tensor]],
     ) -> None:
-        self.networks, self.keys, self.optimizer, self.terms = networks, keys, optimizer, terms
+        self.networks, self.config, self.optimizer, self.terms = networks, config, optimizer, terms
 
     def backward(self, block: Batch, rates: Rates) -> tuple[Tensor, Rows]:
         values, _ = self.networks.values(block.inputs, block.critic_memory)
         sums, counts, rows = [], [], {}
         for name, targets in block.targets.items():
-            value, clip, delta = values[name], self.keys.value_clip, self.keys.huber_delta
+            value, clip, delta = values[name], self.config.value_clip, self.config.huber_delta
             loss = losses.value_loss(value, targets.value, targets.target, clip, delta)
             mask = block.counted(block.inputs.groups[name].live)
             weight = mask.flatten().float()

@@ -5,7 +5,7 @@ from math import cos, pi
 
 from torch import Tensor
 
-from mappo.config.keys import PPOKeys
+from mappo.config.keys import PPOConfig
 
 ENTROPY = 0.01
 ENTROPY_WITH_TURNS = 0.05  # with less, self-play settles on a few lines and forgets the others
@@ -18,12 +18,12 @@ class Rates:
     entropy: float | Tensor
 
 
-def scheduled(keys: PPOKeys, progress: float) -> Rates:
+def scheduled(config: PPOConfig, progress: float) -> Rates:
     """The rates at a share of the horizon. Past 1 they hold their last values."""
     progress = min(progress, 1.0)
     left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + cos(pi * progress)) / 2}
-    share = keys.lr_final + (1 - keys.lr_final) * left[keys.lr_schedule]
-    first = ENTROPY if keys.entropy == "auto" else keys.entropy
-    final = first if keys.entropy_final is None else keys.entropy_final
+    share = config.lr_final + (1 - config.lr_final) * left[config.lr_schedule]
+    first = ENTROPY if config.entropy == "auto" else config.entropy
+    final = first if config.entropy_final is None else config.entropy_final
     entropy = first + (final - first) * progress
-    return Rates(keys.lr * share, (keys.critic_lr or keys.lr) * share, entropy)
+    return Rates(config.lr * share, (config.critic_lr or config.lr) * share, entropy)

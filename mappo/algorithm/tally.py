@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mappo.ranks import Ranks
+from mappo.system.ranks import Ranks
 
 Tally = dict[tuple[str, ...], Tensor]
 """For each set of metrics that cover the same rows: their sums, and then the count."""

@@ -29,7 +29,7 @@ class Teams:
         return {k: replace(outcomes[k], reward=r) for k, r in zip(self._sizes, shared, strict=True)}
 
 
-class Afterlife:
+class DeathMasking:
     """Keeps a dead agent `live`, though not `acting`, until the episode ends or it comes back."""
 
     def __init__(self, env: BatchedEnv) -> None:

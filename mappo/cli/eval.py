@@ -13,7 +13,7 @@ from mappo.cli.terminal import Parser, say, table
 from mappo.config import parse_overrides
 
 if TYPE_CHECKING:
-    from mappo.evaluation import Evaluation
+    from mappo.inference.evaluation import Evaluation
 
 KEYS = (
     ("env.id=ID env.kwargs.NAME=VALUE", "another environment with the same spaces"),
@@ -42,7 +42,7 @@ def run(words: list[str]) -> None:
     parse_overrides(words)
 
     with _printing_to_stderr():
-        from mappo.evaluation import evaluate
+        from mappo.inference.evaluation import evaluate
 
         options = ("episodes", "sample", "seed", "video", "trust")
         result = evaluate(flags.run, *words, **{name: getattr(flags, name) for name in options})

@@ -16,7 +16,7 @@ def run(words: list[str]) -> None:
     parser.add_argument("--trust", action="store_true", help="let the policy import its model code")
     flags = parser.parse_args(words)
 
-    from mappo.export import export_onnx
+    from mappo.inference.export import export_onnx
 
     for file in export_onnx(flags.run, flags.folder, trust=flags.trust).values():
         about = json.loads(file.with_suffix(".json").read_bytes())

@@ -15,15 +15,15 @@ def run(words: list[str]) -> None:
     )
     config = Config.load(*parser.parse_known_args(words)[1])
 
-    from mappo.assembly import assemble
-    from mappo.audit import audit
-    from mappo.cli.anatomy import audit_text, inspection_text
-    from mappo.inspection import inspect
+    from mappo.cli.inspect_text import inspection_text, random_play_text
+    from mappo.diagnostics.model_shapes import inspect
+    from mappo.diagnostics.random_play import play_randomly
     from mappo.models.networks import OwnModels
+    from mappo.training.build import build_parts
 
-    parts = assemble(config, None, OwnModels())
+    parts = build_parts(config, None, OwnModels())
     say(inspection_text(parts, inspect(config, parts)))
-    found = audit(config.env, parts.source, parts.device)
-    say(f"\n{audit_text(found)}")
-    if errors := [breach for breach in found.breaches.values() if breach.fatal]:
+    found = play_randomly(config.env, parts.source, parts.device)
+    say(f"\n{random_play_text(found)}")
+    if errors := [finding for finding in found.findings.values() if finding.fatal]:
         raise UsageError(f"Fix the environment before training on it, first {errors[0].where}.")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from mappo.errors import MappoWarning, UsageError
-from mappo.ranks import Ranks
+from mappo.system.ranks import Ranks
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """A run in a few lines: what was detected, and what each `auto` picked."""
 
-from mappo.assembly import Assembly
 from mappo.groups import listing
-from mappo.plan import Plan, size_text
+from mappo.training.build import RunParts
+from mappo.training.plan import Plan, size_text
 
 
-def overview(parts: Assembly) -> list[tuple[str, str]]:
+def overview(parts: RunParts) -> list[tuple[str, str]]:
     plan, config = parts.plan, parts.plan.config
     rows = [("environment", f"{config.env.id} ({parts.source.api})")]
     for name, group in list(plan.spec.groups.items())[:8]:

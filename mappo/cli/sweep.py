@@ -10,11 +10,11 @@ from mappo.cli.report import tables_text
 from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import parse_overrides
 from mappo.errors import RunError, UsageError
-from mappo.run.signals import Terminated, sigterm_raises
 from mappo.studies.lines import arrange
 from mappo.studies.runs import last_row, read_run
 from mappo.studies.sweep import MOST_RUNS, Sweep, claimed, plan_sweep
 from mappo.studies.tables import definitions, tabulate
+from mappo.system.signals import Terminated, sigterm_raises
 
 if TYPE_CHECKING:
     from mappo.studies.jobs import Job, Share
@@ -35,11 +35,11 @@ def run(words: list[str]) -> None:
 
     import torch
 
-    from mappo.adapters import cpu_allowance
     from mappo.studies.jobs import missing_jobs, share_out
     from mappo.studies.preflight import check
     from mappo.studies.scheduler import run_jobs
     from mappo.studies.view import SweepView
+    from mappo.system.cpus import cpu_allowance
 
     # A shell starts a background job with Ctrl-C ignored, and a scheduler may still send it.
     with suppress(ValueError):

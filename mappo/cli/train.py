@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import Config, key_help, parse_overrides, presets
 from mappo.errors import RunError
-from mappo.run.signals import Terminated, sigterm_raises
+from mappo.system.signals import Terminated, sigterm_raises
 
 if TYPE_CHECKING:
     from mappo.trainer import Trainer

@@ -20,7 +20,7 @@ _BARE_TAGS = {_TAG + name for name in ("int", "float", "bool", "null")}
 _TAGS = {None, _TUPLE, _TAG + "str", _TAG + "seq", _TAG + "map", *_BARE_TAGS}
 
 
-class Block(dict[str, Any]):
+class LinedDict(dict[str, Any]):
     """A mapping that knows the line of each key."""
 
     def __init__(self) -> None:
@@ -139,8 +139,8 @@ class _Reader:
             self._anchors[event.anchor] = value
         return value
 
-    def _block(self, depth: int) -> Block:
-        block, merged = Block(), []
+    def _block(self, depth: int) -> LinedDict:
+        block, merged = LinedDict(), []
         while not isinstance(event := self._next(), yaml.MappingEndEvent):
             line, key = self._line, self._value(event, depth + 1)
             if not isinstance(key, str):
@@ -151,7 +151,7 @@ class _Reader:
             value = self._value(self._next(), depth + 1)
             if isinstance(key, Bare) and key == "<<":
                 merged += value if isinstance(value, list) else [value]
-                if not all(isinstance(other, Block) for other in merged):
+                if not all(isinstance(other, LinedDict) for other in merged):
                     self._refuse("<< merges mappings only.", line)
             else:
                 block[key], block.lines[key] = value, line

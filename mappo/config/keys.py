@@ -27,7 +27,7 @@ def key(default: Any, text: str) -> Any:
     return Field(default=default, description=text)
 
 
-class EnvKeys(Section):
+class EnvConfig(Section):
     id: str | None = key(
         None, "mappo/spread, a PettingZoo, vmas/ or Gymnasium id, module:callable, file.py:callable"
     )
@@ -50,15 +50,16 @@ class EnvKeys(Section):
     timeout_seconds: Positive = key(60.0, "A worker's environment that takes longer has hung")
 
 
-class RolloutKeys(Section):
+class RolloutConfig(Section):
     envs: Count | Auto = key("auto", "Environments stepped together, per rank")
     length: Count | Auto = key("auto", "Steps of each environment per update")
     workers: Annotated[int, Field(ge=0)] | Auto = key(
         "auto", "Processes for Python environments; 0 steps them in the main process"
     )
+    pin_workers: bool = key(True, "Keep each worker on CPUs of its own; false leaves it to the OS")
 
 
-class ModelKeys(Section):
+class ModelConfig(Section):
     hidden: Annotated[list[Count], Field(min_length=1)] = key([64, 64], "Widths of the layers")
     activation: Literal["relu", "tanh"] = key("relu", "After each hidden layer")
     layer_norm: bool = key(False, "Layer norm after each hidden layer and after the memory")
@@ -82,7 +83,7 @@ class ModelKeys(Section):
     critic: str | None = key(None, "Your own whole critic, as module:Class or file.py:Class")
 
 
-class CriticKeys(Section):
+class CriticConfig(Section):
     input: Literal["auto", "state", "observations", "local"] = key(
         "auto", "The environment's state(), everyone's observations, or one's own (IPPO)"
     )
@@ -95,7 +96,7 @@ class CriticKeys(Section):
     actions: bool = key(False, "Each agent's value also sees the other agents' current actions")
 
 
-class PPOKeys(Section):
+class PPOConfig(Section):
     optimizer: Literal["muon", "adam"] = key(
         "muon", "muon orthogonalises the steps of weight matrices, and leaves the rest to Adam"
     )
@@ -137,12 +138,12 @@ class PPOKeys(Section):
     )
 
 
-class CheckpointKeys(Section):
+class CheckpointConfig(Section):
     every_seconds: NonNegative = key(120.0, "Time between checkpoints; 0 saves every update")
     keep: Annotated[int, Field(ge=2)] = key(3, "Newest checkpoints to keep, beside the best")
 
 
-class EvalKeys(Section):
+class EvalConfig(Section):
     every_steps: Count | None = key(None, "Evaluate this often and at the end; null never does")
     episodes: Count = key(32, "Whole episodes per evaluation")
     sample: bool = key(False, "Sample actions instead of playing greedily")
@@ -162,9 +163,10 @@ class Config(Section):
     precision: Literal["tf32", "float32", "bfloat16"] = key(
         "tf32", "Of the networks' matrix products; tf32 is float32 on a CPU"
     )
-    cpu_tapes: bool = key(
-        True, "On a CPU, replay the models' recorded kernel calls; false to step through their code"
+    replay: Literal["auto", "all", "off"] = key(
+        "auto", "Replay the built-in models and losses, all also your own, or off: plain PyTorch"
     )
+    cpu_tapes: bool = key(True, "Replay from tapes on a CPU; false keeps the fused GRU")
     cuda_graphs: bool = key(False, "Replay the rollout and the update as CUDA graphs")
     name: str | None = key(None, "Names the run folder; null takes the environment's name")
     run_dir: str | None = key(None, "The run folder; null takes the next free runs/NAME-N")
@@ -176,13 +178,13 @@ class Config(Section):
         {}, "fixed.GROUP or .AGENT is not trained and plays as: random, a run, or module:callable"
     )
     trust: bool = key(False, "Let a run named under fixed import the model code that it names")
-    env: EnvKeys = Field(default_factory=EnvKeys)
-    rollout: RolloutKeys = Field(default_factory=RolloutKeys)
-    model: ModelKeys = Field(default_factory=ModelKeys)
-    critic: CriticKeys = Field(default_factory=CriticKeys)
-    ppo: PPOKeys = Field(default_factory=PPOKeys)
-    checkpoint: CheckpointKeys = Field(default_factory=CheckpointKeys)
-    eval: EvalKeys = Field(default_factory=EvalKeys)
+    env: EnvConfig = Field(default_factory=EnvConfig)
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    critic: CriticConfig = Field(default_factory=CriticConfig)
+    ppo: PPOConfig = Field(default_factory=PPOConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
 
     def __init__(self, /, **values: Any) -> None:
         """Takes keys, sections as dicts, and dotted keys: `Config(steps=5e6, ppo={"lr": 1e-3})`."""

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel
 
-from mappo.config.documents import MAX_DEPTH, Block
+from mappo.config.documents import MAX_DEPTH, LinedDict
 from mappo.config.foreign import FOREIGN
 from mappo.config.kinds import Anything, Kind, Mismatch, Word, entry_kind, options
 from mappo.config.scalars import Bare, is_null
@@ -74,7 +74,7 @@ def _walk(
     given: Mapping[Any, Any], keys: Keys, section: tuple[str, ...], file: str | None
 ) -> Iterator[Setting]:
     for name, value in given.items():
-        line = given.lines[name] if isinstance(given, Block) else None
+        line = given.lines[name] if isinstance(given, LinedDict) else None
         if isinstance(value, BaseModel):
             value = value.model_dump(exclude_unset=True)
         path, kind = find([*section, *str(name).split(".")], keys)
@@ -83,7 +83,7 @@ def _walk(
         inside = [key for key in keys if key.startswith(".".join(path) + ".")]
         if kind is not None:
             entry = entry_kind(kind)
-            if file and entry and isinstance(value, Block) and value and ".".join(path) in keys:
+            if file and entry and isinstance(value, LinedDict) and value and ".".join(path) in keys:
                 # Entry by entry, so that each has its line and dotted entries can stand beside it.
                 for part, item in value.items():
                     yield _checked(
@@ -140,7 +140,7 @@ def _unknown(path: tuple[str, ...], value: Any, keys: Keys) -> str:
 def _shown(value: Any) -> str:
     if isinstance(value, Bare) and len(value) <= 60 and value.isprintable():
         return value or "empty"
-    return reprlib.repr(dict(value) if isinstance(value, Block) else value)
+    return reprlib.repr(dict(value) if isinstance(value, LinedDict) else value)
 
 
 def _error(problem: str, file: str | None, line: int | None) -> UsageError:

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from mappo.config.documents import Block, read_file
+from mappo.config.documents import LinedDict, read_file
 from mappo.config.overrides import read_overrides
 from mappo.config.scalars import is_null
 from mappo.config.settings import Keys, Setting, apply, read_settings
@@ -36,8 +36,8 @@ def load(words: Sequence[str | os.PathLike[str]], keys: Keys) -> dict[str, Any]:
     path = _locate(source)
     document = read_file(path)
     if is_null(document):
-        document = Block()
-    if not isinstance(document, Block):
+        document = LinedDict()
+    if not isinstance(document, LinedDict):
         raise UsageError(
             f"{path}, line 1: expected lines of `key: value`, with a space after the colon."
         )

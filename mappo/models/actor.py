@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from mappo.config.keys import ModelKeys
-from mappo.models.dense import narrow_head
+from mappo.config.keys import ModelConfig
+from mappo.models.fused.dense import narrow_head
 from mappo.models.inputs import ActorSpec, Inputs
 from mappo.models.layers import DefaultEncoder, OwnEncoder, initialized
 from mappo.models.memory import Memory
@@ -17,13 +17,13 @@ MakeEncoder = Callable[[int], DefaultEncoder | OwnEncoder]  # from the width of 
 class Recurrence(nn.Module):
     """The memory that the keys ask for, if any, with its layer norm."""
 
-    def __init__(self, inputs: int, keys: ModelKeys) -> None:
+    def __init__(self, inputs: int, config: ModelConfig) -> None:
         super().__init__()
         self.memory, self.width = None, inputs
-        if keys.memory != "none":
-            self.memory = Memory(inputs, keys.memory_size, keys.memory, keys.orthogonal)
-            self.width = keys.memory_size
-            self.norm = nn.LayerNorm(self.width) if keys.layer_norm else nn.Identity()
+        if config.memory != "none":
+            self.memory = Memory(inputs, config.memory_size, config.memory, config.orthogonal)
+            self.width = config.memory_size
+            self.norm = nn.LayerNorm(self.width) if config.layer_norm else nn.Identity()
 
     def initial(self, *axes: int) -> Tensor | None:
         return self.memory.initial(*axes) if self.memory else None
@@ -39,16 +39,16 @@ class Recurrence(nn.Module):
 
 class Actor(nn.Module):
     def __init__(
-        self, spec: ActorSpec, keys: ModelKeys, agent_id: bool, make_encoder: MakeEncoder
+        self, spec: ActorSpec, config: ModelConfig, agent_id: bool, make_encoder: MakeEncoder
     ) -> None:
         super().__init__()
         self.slots = len(spec.agents)
         self.encoder = make_encoder(
-            agent_id * self.slots + keys.previous_action * spec.outputs + keys.previous_reward
+            agent_id * self.slots + config.previous_action * spec.outputs + config.previous_reward
         )
-        self.recurrence = Recurrence(self.encoder.width, keys)
+        self.recurrence = Recurrence(self.encoder.width, config)
         self.head = initialized(
-            nn.Linear(self.recurrence.width, spec.outputs), keys, keys.head_gain
+            nn.Linear(self.recurrence.width, spec.outputs), config, config.head_gain
         )
 
     def initial_memory(self, batch: int) -> Tensor | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mappo.config.keys import CriticKeys, ModelKeys
+from mappo.config.keys import CriticConfig, ModelConfig
 from mappo.models.actor import Recurrence
 from mappo.models.features import Featurizer, is_grid, joined
 from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
@@ -25,8 +25,8 @@ class Critic(nn.Module):
     def __init__(
         self,
         spec: CriticSpec,
-        keys: ModelKeys,
-        plan: CriticKeys,  # with every `auto` resolved
+        config: ModelConfig,
+        plan: CriticConfig,  # with every `auto` resolved
         make_encoder: Callable[[str], nn.Module],
         state: Featurizer | None,
         own_encoder: bool,
@@ -55,13 +55,13 @@ class Critic(nn.Module):
 
         if self.local:
             for name in spec.trained:
-                self.recurrences[name] = Recurrence(self.encoders[name].width, keys)
+                self.recurrences[name] = Recurrence(self.encoders[name].width, config)
         else:
             self.trunk = (
-                DefaultEncoder(state, joint, keys) if state else MLP(joint, keys.hidden, keys)
+                DefaultEncoder(state, joint, config) if state else MLP(joint, config.hidden, config)
             )
-            self.recurrence = Recurrence(self.trunk.width, keys)
-        self.others = OthersActions(spec, keys.hidden[-1], self.pooled) if plan.actions else None
+            self.recurrence = Recurrence(self.trunk.width, config)
+        self.others = OthersActions(spec, config.hidden[-1], self.pooled) if plan.actions else None
         self.heads = ByGroup()
         for name in spec.trained:
             own = (
@@ -72,7 +72,7 @@ class Critic(nn.Module):
                 own=own.width if own else 0,
                 slots=0 if self.pooled or self.local else len(spec.groups[name].agents),
                 actions=plan.actions,
-                keys=keys,
+                config=config,
             )
 
     def initial_memory(self, batch: int) -> Tree:
@@ -170,18 +170,22 @@ class OthersActions(nn.Module):
 class ValueHead(nn.Module):
     """One linear value per slot, plus a hidden layer if there is more than one thing to combine."""
 
-    def __init__(self, joint: int, own: int, slots: int, actions: bool, keys: ModelKeys) -> None:
+    def __init__(
+        self, joint: int, own: int, slots: int, actions: bool, config: ModelConfig
+    ) -> None:
         super().__init__()
 
         def linear(inputs: int, outputs: int, gain: float) -> nn.Linear | None:
-            return initialized(nn.Linear(inputs, outputs), keys, gain) if inputs * outputs else None
+            return (
+                initialized(nn.Linear(inputs, outputs), config, gain) if inputs * outputs else None
+            )
 
-        hidden = keys.hidden[-1] if actions or (joint and own) else 0
+        hidden = config.hidden[-1] if actions or (joint and own) else 0
         self.per_slot = linear(joint, slots, VALUE_GAIN)
         self.from_joint = linear(joint, hidden, 1)
         self.from_own = linear(own, hidden, 1)
         self.slot_bias = nn.Parameter(torch.zeros(slots, hidden)) if slots * hidden else None
-        self.activation = activation(keys)
+        self.activation = activation(config)
         self.out = linear(hidden or own, 1, VALUE_GAIN)
 
     def forward(self, joint: Tensor | None, own: Tensor | None, others: Tensor | None) -> Tensor:

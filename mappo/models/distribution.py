@@ -7,7 +7,7 @@ from math import log, pi
 import torch
 from torch import Tensor
 
-from mappo.models import categorical
+from mappo.models.fused import categorical
 
 ILLEGAL = -1e9  # finite, so that 0 x log 0 is 0 and an all-false mask makes no NaN
 _LOG_SQRT_2PI = 0.5 * log(2 * pi)

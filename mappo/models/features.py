@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mappo.models.moments import RunningMoments
-from mappo.ranks import ALONE, Ranks
 from mappo.spaces import Leaf, leaves, nest
+from mappo.system.ranks import ALONE, Ranks
 from mappo.trees import Tree, tree_get, tree_map
 
 CLIP = 10.0  # standard deviations

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mappo.config.keys import ModelKeys
-from mappo.models.dense import relu_layers
+from mappo.config.keys import ModelConfig
 from mappo.models.features import Featurizer, Grid, joined
+from mappo.models.fused.dense import relu_layers
 from mappo.trees import Tree
 
 
@@ -23,11 +23,13 @@ class ByGroup(nn.ModuleDict):
         return self._modules[key]
 
 
-def initialized(layer: nn.Linear | nn.Conv2d, keys: ModelKeys, gain: float | None = None) -> Any:
+def initialized(
+    layer: nn.Linear | nn.Conv2d, config: ModelConfig, gain: float | None = None
+) -> Any:
     """Give a layer its first weights. `gain` scales an output layer; hidden layers have none."""
     assert layer.bias is not None
-    if keys.orthogonal:
-        nn.init.orthogonal_(layer.weight, gain or nn.init.calculate_gain(keys.activation))
+    if config.orthogonal:
+        nn.init.orthogonal_(layer.weight, gain or nn.init.calculate_gain(config.activation))
         nn.init.zeros_(layer.bias)
     elif gain:
         layer.weight.data *= gain * sqrt(3)  # torch's own rows have a length of 1 / sqrt(3)
@@ -35,22 +37,22 @@ def initialized(layer: nn.Linear | nn.Conv2d, keys: ModelKeys, gain: float | Non
     return layer
 
 
-def activation(keys: ModelKeys) -> nn.Module:
-    return nn.ReLU(inplace=True) if keys.activation == "relu" else nn.Tanh()
+def activation(config: ModelConfig) -> nn.Module:
+    return nn.ReLU(inplace=True) if config.activation == "relu" else nn.Tanh()
 
 
 class MLP(nn.Sequential):
-    def __init__(self, inputs: int, hidden: Sequence[int], keys: ModelKeys) -> None:
+    def __init__(self, inputs: int, hidden: Sequence[int], config: ModelConfig) -> None:
         # A layer norm leaves nothing of one number, and only a sign of two.
-        layers: list[nn.Module] = [nn.LayerNorm(inputs)] if keys.input_norm and inputs > 2 else []
+        layers: list[nn.Module] = [nn.LayerNorm(inputs)] if config.input_norm and inputs > 2 else []
         for width in hidden:
-            layers += [initialized(nn.Linear(inputs, width), keys), activation(keys)]
-            if keys.layer_norm:
+            layers += [initialized(nn.Linear(inputs, width), config), activation(config)]
+            if config.layer_norm:
                 layers.append(nn.LayerNorm(width))
             inputs = width
         super().__init__(*layers)
         self.width = inputs
-        self.fused = keys.activation == "relu" and len(layers) == 2 * len(hidden)
+        self.fused = config.activation == "relu" and len(layers) == 2 * len(hidden)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)  # here an activation works in place with no view to undo
@@ -66,7 +68,7 @@ class MLP(nn.Sequential):
 class CNN(nn.Sequential):
     """Strided convolutions down to at most 8 x 8, then one that may cover a tiny board whole."""
 
-    def __init__(self, shape: tuple[int, int, int], keys: ModelKeys) -> None:
+    def __init__(self, shape: tuple[int, int, int], config: ModelConfig) -> None:
         channels, *sides = shape
         convolutions = []
         if max(sides) > 40:
@@ -80,7 +82,9 @@ class CNN(nn.Sequential):
         cells = (sides[0] - kernel[0] + 1) * (sides[1] - kernel[1] + 1)
         filters = max(32, 128 // cells)
         convolutions.append(nn.Conv2d(channels, filters, kernel))
-        layers = [part for c in convolutions for part in (initialized(c, keys), activation(keys))]
+        layers = [
+            part for c in convolutions for part in (initialized(c, config), activation(config))
+        ]
         super().__init__(*layers, nn.Flatten())
         self.width, self._covered = filters * cells, len(convolutions) == cells == 1
 
@@ -95,13 +99,13 @@ class CNN(nn.Sequential):
 class DefaultEncoder(nn.Module):
     """A CNN for each grid, then an MLP over those, the feature vector and any extra inputs."""
 
-    def __init__(self, featurizer: Featurizer, extra: int, keys: ModelKeys) -> None:
+    def __init__(self, featurizer: Featurizer, extra: int, config: ModelConfig) -> None:
         super().__init__()
         # A plain list: the grids' statistics belong to the featurizer, which encoders share.
         self._grids = [grid for grid in featurizer.grids if isinstance(grid, Grid)]
-        cnns = [CNN(grid.shape, keys) for grid in self._grids]
+        cnns = [CNN(grid.shape, config) for grid in self._grids]
         self.cnns = nn.ModuleList(cnns)
-        self.mlp = MLP(featurizer.width + sum(c.width for c in cnns) + extra, keys.hidden, keys)
+        self.mlp = MLP(featurizer.width + sum(c.width for c in cnns) + extra, config.hidden, config)
         self.width = self.mlp.width
 
     def forward(self, observation: Tree, features: Tensor, extras: Iterable[Tensor] = ()) -> Tensor:
@@ -115,10 +119,10 @@ class DefaultEncoder(nn.Module):
 class OwnEncoder(nn.Module):
     """The user's encoder behind the same call. One more layer mixes in any extra inputs."""
 
-    def __init__(self, module: nn.Module, width: int, extra: int, keys: ModelKeys) -> None:
+    def __init__(self, module: nn.Module, width: int, extra: int, config: ModelConfig) -> None:
         super().__init__()
         self.module = module
-        self.mix = MLP(width + extra, keys.hidden[-1:], keys) if extra else None
+        self.mix = MLP(width + extra, config.hidden[-1:], config) if extra else None
         self.width = self.mix.width if self.mix else width
 
     def forward(self, observation: Tree, features: Tensor, extras: Iterable[Tensor] = ()) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mappo.models.gru_scan import gru_scan
+from mappo.models.fused.gru_scan import gru_scan
 
 
 class Memory(nn.Module):

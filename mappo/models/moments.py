@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mappo.ranks import ALONE, Ranks
+from mappo.system.ranks import ALONE, Ranks
 
 
 def masked_moments(x: Tensor, mask: Tensor, ranks: Ranks = ALONE) -> tuple[Tensor, Tensor, Tensor]:

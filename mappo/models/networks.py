@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mappo.config.keys import CriticKeys, ModelKeys
+from mappo.config.keys import CriticConfig, ModelConfig
 from mappo.errors import UsageError
-from mappo.models import probe
 from mappo.models.actor import Actor
+from mappo.models.checks import shapes as probe
 from mappo.models.copies import copied
 from mappo.models.critic import Critic
 from mappo.models.features import Featurizer
@@ -18,8 +18,8 @@ from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
 from mappo.models.layers import ByGroup, DefaultEncoder, OwnEncoder
 from mappo.models.moments import RunningMoments
 from mappo.models.players import GroupPolicy, Player, call_model
-from mappo.ranks import Ranks
 from mappo.spec import EnvSpec, GroupSpec, View
+from mappo.system.ranks import Ranks
 from mappo.trees import Tree, tree_map
 
 Maker = Callable[[Any], nn.Module]
@@ -42,8 +42,8 @@ class Networks(nn.Module):
     def __init__(
         self,
         spec: EnvSpec,
-        keys: ModelKeys,
-        plan: CriticKeys,
+        config: ModelConfig,
+        plan: CriticConfig,
         own: OwnModels,
         fixed: Mapping[str, Player] | None = None,
     ) -> None:
@@ -54,13 +54,13 @@ class Networks(nn.Module):
         self.autocast = False
         self.players = ByGroup()
         for name, group in spec.groups.items():
-            self.players[name] = fixed.get(name) or build_policy(group, keys, own)
+            self.players[name] = fixed.get(name) or build_policy(group, config, own)
             self.players[name].reads_tree |= bool(own)
 
         state_space = spec.state_space if plan.input == "state" else None
         self.state = None
         if state_space is not None:
-            self.state = Featurizer(state_space, keys.normalize_observations)
+            self.state = Featurizer(state_space, config.normalize_observations)
         self.reads_state_tree = bool(self.state and (own.critic is not None or self.state.grids))
         self.critic_spec = CriticSpec(
             {name: self.players[name].spec for name in spec.groups},
@@ -73,9 +73,9 @@ class Networks(nn.Module):
         else:
             self.critic = Critic(
                 self.critic_spec,
-                keys,
+                config,
                 plan,
-                lambda name: _encoder(self.players[name], 0, keys, own),
+                lambda name: _encoder(self.players[name], 0, config, own),
                 self.state,
                 own.encoder is not None,
             )
@@ -106,26 +106,28 @@ class Networks(nn.Module):
         return {self.trained[0]: values} if isinstance(values, Tensor) else values, memory
 
 
-def build_policy(group: GroupSpec, keys: ModelKeys, own: OwnModels) -> GroupPolicy:
+def build_policy(group: GroupSpec, config: ModelConfig, own: OwnModels) -> GroupPolicy:
     def make_actor(player: GroupPolicy) -> nn.Module:
         if own.actor is not None:
             return _build(own.actor, player.spec, "actor")
         return Actor(
-            player.spec, keys, player.agent_id, lambda extra: _encoder(player, extra, keys, own)
+            player.spec, config, player.agent_id, lambda extra: _encoder(player, extra, config, own)
         )
 
-    policy = GroupPolicy(group, keys, keys.agent_id is True and len(group.agents) > 1, make_actor)
+    policy = GroupPolicy(
+        group, config, config.agent_id is True and len(group.agents) > 1, make_actor
+    )
     policy.reads_tree |= bool(own)
     return policy
 
 
 def _encoder(
-    player: Player, extra: int, keys: ModelKeys, own: OwnModels
+    player: Player, extra: int, config: ModelConfig, own: OwnModels
 ) -> DefaultEncoder | OwnEncoder:
     if own.encoder is None:
-        return DefaultEncoder(player.featurizer, extra, keys)
+        return DefaultEncoder(player.featurizer, extra, config)
     module = _build(own.encoder, player.group.observation_space, "encoder")
-    return OwnEncoder(module, probe.encoder_width(module, player.group), extra, keys)
+    return OwnEncoder(module, probe.encoder_width(module, player.group), extra, config)
 
 
 def _build(maker: Maker, argument: Any, role: str) -> nn.Module:

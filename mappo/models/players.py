@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mappo.config.keys import ModelKeys
+from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError
 from mappo.models.actions import ActionCodec
 from mappo.models.actor import Actor
@@ -22,14 +22,14 @@ LOG_STD_RANGE = (-5.0, 2.0)
 
 
 @dataclass(frozen=True)
-class Recall:
+class ActorState:
     """All that a group carries from one step to the next."""
 
     memory: Tree = None  # [B, A, ...]
     previous_action: Tensor | None = None  # [B, A, outputs]
     previous_reward: Tensor | None = None  # [B, A] summed since the slot last acted
 
-    def paid(self, reward: Tensor) -> "Recall":
+    def add_reward(self, reward: Tensor) -> "ActorState":
         if self.previous_reward is None:
             return self
         return replace(self, previous_reward=self.previous_reward + reward)
@@ -45,10 +45,10 @@ class Decisions:
 
 
 @dataclass(frozen=True)
-class Move:
+class PolicyStep:
     inputs: Inputs  # [1, B, A, ...]
     action: Tree  # [B, A, ...] for the environment
-    recall: Recall  # to carry on with, if the move is played
+    state: ActorState  # to carry on with, if the move is played
     decisions: Decisions | None = None  # if it was sampled from a trained policy
 
 
@@ -89,7 +89,7 @@ class Player(nn.Module):
         # Whether any model reads `Inputs.observation`. Ours read only the features and the grids.
         self.reads_tree = len(self.featurizer.grids) > 0
 
-    def perceive(self, slots: Slots) -> Inputs:
+    def preprocess(self, slots: Slots) -> Inputs:
         """The slots as a sequence of one step."""
         tree, observed = tree_map(lambda x: x[None], slots.observation), slots.observed[None]
         return Inputs(
@@ -102,10 +102,12 @@ class Player(nn.Module):
             None if slots.action_mask is None else slots.action_mask[None],
         )
 
-    def initial_recall(self, batch: int) -> Recall:
-        return Recall()
+    def initial_state(self, batch: int) -> ActorState:
+        return ActorState()
 
-    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
+    def step(
+        self, slots: Slots, state: ActorState, generator: torch.Generator | None
+    ) -> PolicyStep:
         """Choose actions: sampled with `generator`, or greedily without one."""
         raise NotImplementedError
 
@@ -116,16 +118,16 @@ class GroupPolicy(Player):
     def __init__(
         self,
         group: GroupSpec,
-        keys: ModelKeys,
+        config: ModelConfig,
         agent_id: bool,
         make_actor: Callable[["GroupPolicy"], nn.Module],
     ) -> None:
-        super().__init__(group, keys.normalize_observations)
-        self.keys, self.agent_id = keys, agent_id
+        super().__init__(group, config.normalize_observations)
+        self.config, self.agent_id = config, agent_id
         self.autocast = False  # to bfloat16 while training, never once deployed
         self.actor = make_actor(self)
         low, high = LOG_STD_RANGE
-        share = min(max((keys.log_std - low) / (high - low), 0.01), 0.99)
+        share = min(max((config.log_std - low) / (high - low), 0.01), 0.99)
         start = torch.full((self.codec.means,), log(share / (1 - share)))
         self.spread = nn.Parameter(start) if self.codec.means else None
 
@@ -147,19 +149,21 @@ class GroupPolicy(Player):
             outputs = outputs.clamp(min=ILLEGAL)
         return Distribution(outputs, inputs.action_mask, self.codec.runs, self.log_std()), memory
 
-    def initial_recall(self, batch: int) -> Recall:
+    def initial_state(self, batch: int) -> ActorState:
         device, axes = self.codec.starts.device, (batch, len(self.group.agents))
-        return Recall(
+        return ActorState(
             initial_memory(self.actor, batch, device),
             torch.zeros(*axes, self.codec.width, device=device)
-            if self.keys.previous_action
+            if self.config.previous_action
             else None,
-            torch.zeros(axes, device=device) if self.keys.previous_reward else None,
+            torch.zeros(axes, device=device) if self.config.previous_reward else None,
         )
 
-    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
-        inputs = self.perceive(slots)
-        last_action, last_reward = recall.previous_action, recall.previous_reward
+    def step(
+        self, slots: Slots, state: ActorState, generator: torch.Generator | None
+    ) -> PolicyStep:
+        inputs = self.preprocess(slots)
+        last_action, last_reward = state.previous_action, state.previous_reward
         if last_action is not None:
             last_action = torch.where(slots.first[..., None], 0.0, last_action)
             inputs = replace(inputs, previous_action=last_action[None])
@@ -167,7 +171,7 @@ class GroupPolicy(Player):
             last_reward = torch.where(slots.first | ~slots.live, 0.0, last_reward)
             inputs = replace(inputs, previous_reward=last_reward[None])
 
-        distribution, memory = self(inputs, recall.memory)
+        distribution, memory = self(inputs, state.memory)
         if generator is None:
             chosen, decisions = distribution.mode(), None
         else:
@@ -180,4 +184,4 @@ class GroupPolicy(Player):
             last_action = torch.where(slots.acting[..., None], encoded, last_action)
         if last_reward is not None:
             last_reward = torch.where(slots.acting, 0.0, last_reward)
-        return Move(inputs, action, Recall(memory, last_action, last_reward), decisions)
+        return PolicyStep(inputs, action, ActorState(memory, last_action, last_reward), decisions)

@@ -3,14 +3,16 @@
 import torch
 
 from mappo.models.distribution import Action, Distribution
-from mappo.models.players import Move, Player, Recall
+from mappo.models.players import ActorState, Player, PolicyStep
 from mappo.spec import Slots
 
 
 class RandomPlayer(Player):
     """Uniform over the legal actions, and between a Box's bounds."""
 
-    def step(self, slots: Slots, recall: Recall, generator: torch.Generator | None) -> Move:
+    def step(
+        self, slots: Slots, state: ActorState, generator: torch.Generator | None
+    ) -> PolicyStep:
         codec = self.codec
         zeros = torch.zeros(*slots.acting.shape, codec.width, device=slots.acting.device)
         logits, means = zeros.split([codec.logits, codec.means], -1)
@@ -18,4 +20,6 @@ class RandomPlayer(Player):
             Distribution(logits, slots.action_mask, codec.runs, None).sample(generator).discrete
         )
         continuous = means.clone().uniform_(-1, 1, generator=generator) if codec.means else None
-        return Move(self.perceive(slots), codec.to_space(Action(discrete, continuous)), recall)
+        return PolicyStep(
+            self.preprocess(slots), codec.to_space(Action(discrete, continuous)), state
+        )

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mappo.config.keys import ModelKeys
+from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError
-from mappo.imports import load_object
 from mappo.models.features import is_grid
 from mappo.models.networks import Maker, OwnModels, build_policy
 from mappo.models.players import GroupPolicy
@@ -20,6 +19,7 @@ from mappo.run.description import entries, group_from_json, group_to_json
 from mappo.run.files import DamagedFile, unpack
 from mappo.spaces import flat_width, leaves
 from mappo.spec import GroupSpec
+from mappo.system.imports import load_object
 
 POLICY = "policy.safetensors"
 ROLES = ("encoder", "actor")  # what a policy may have of the user's own
@@ -39,10 +39,10 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 def describe(policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> dict[str, Any]:
     """`code` names the user's own encoder and actor."""
-    keys = next(iter(policies.values())).keys
+    config = next(iter(policies.values())).config
     return {
         "groups": {name: group_to_json(policy.group) for name, policy in policies.items()},
-        "model": keys.model_dump(exclude={"encoder", "actor", "critic"}),
+        "model": config.model_dump(exclude={"encoder", "actor", "critic"}),
         "code": dict(code),
     }
 
@@ -61,15 +61,15 @@ def read(
     """Each group's policy, and the names of the user's own models among them."""
     file = locate(path)
     document, tensors = unpack(file)
-    groups, keys, code = _parsed(document, file)
-    fewest = sum(_fewest_weights(group, keys) for group in groups.values())
+    groups, config, code = _parsed(document, file)
+    fewest = sum(_fewest_weights(group, config) for group in groups.values())
     if not code and fewest > sum(x.numel() for x in tensors.values()):
         raise DamagedFile(f"{file} does not describe a policy (its layers outsize its weights).")
     own = OwnModels(**{role: _maker(role, name, own, trust) for role, name in code.items()})
     policies = {}
     for name, group in groups.items():
         with torch.random.fork_rng(devices=[]):  # first weights, drawn only to be overwritten
-            policies[name] = build_policy(group, keys, own)
+            policies[name] = build_policy(group, config, own)
         prefix = actor_prefix(name)
         mine = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
         try:
@@ -84,7 +84,7 @@ def read(
 
 def _parsed(
     document: Mapping[str, Any], file: Path
-) -> tuple[dict[str, GroupSpec], ModelKeys, dict[str, str]]:
+) -> tuple[dict[str, GroupSpec], ModelConfig, dict[str, str]]:
     """The inverse of `describe`. Anyone can write a checksum, so the contents may be anything."""
     try:
         description = document["policy"]
@@ -92,7 +92,7 @@ def _parsed(
         if sum(map(entries, spaces)) > MOST_ENTRIES:
             raise ValueError(f"its spaces have over {MOST_ENTRIES:,} entries")
         groups = {name: group_from_json(group) for name, group in description["groups"].items()}
-        keys, code = ModelKeys(**description["model"]), dict(description["code"])
+        config, code = ModelConfig(**description["model"]), dict(description["code"])
         # Group names become file names.
         if not groups or not all(
             re.fullmatch(r"[\w-]+", k) and g.agents for k, g in groups.items()
@@ -103,15 +103,19 @@ def _parsed(
     except Exception as error:  # Gymnasium and pydantic refuse bad values in many ways
         problem = f"{type(error).__name__}: {' '.join(str(error).split()):.120}"
         raise DamagedFile(f"{file} does not describe a policy ({problem}).") from None
-    return groups, keys, code
+    return groups, config, code
 
 
-def _fewest_weights(group: GroupSpec, keys: ModelKeys) -> int:
+def _fewest_weights(group: GroupSpec, config: ModelConfig) -> int:
     """A lower bound for one of our actors, known without the memory that building it takes."""
-    memory = 0 if keys.memory == "none" else keys.memory_size * (keys.memory_size + keys.hidden[-1])
+    memory = (
+        0
+        if config.memory == "none"
+        else config.memory_size * (config.memory_size + config.hidden[-1])
+    )
     inputs = sum(x.flat_width for x in leaves(group.observation_space) if not is_grid(x))
-    head = flat_width(group.action_space) * (keys.memory_size if memory else keys.hidden[-1])
-    return memory + head + sum(a * b for a, b in pairwise([inputs, *keys.hidden]))
+    head = flat_width(group.action_space) * (config.memory_size if memory else config.hidden[-1])
+    return memory + head + sum(a * b for a, b in pairwise([inputs, *config.hidden]))
 
 
 def _maker(role: str, name: str, own: OwnModels, trust: bool) -> Maker:

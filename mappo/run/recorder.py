@@ -8,11 +8,12 @@ from time import monotonic
 from typing import Any
 
 from mappo.config import Config
-from mappo.ranks import Ranks
-from mappo.run import checkpoints, signals
+from mappo.run import checkpoints
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.folder import RunFolder
 from mappo.run.metrics import MetricsLog, loggable
+from mappo.system import signals
+from mappo.system.ranks import Ranks
 
 
 class Recorder:

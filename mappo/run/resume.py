@@ -7,16 +7,17 @@ from pathlib import Path
 
 from mappo.config import Config, parse_overrides
 from mappo.errors import UsageError
-from mappo.ranks import Ranks
 from mappo.run import checkpoints
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.folder import CONFIG, LOCK, RECORD, RunFolder, find_run
 from mappo.run.trust import require_trust
+from mappo.system.ranks import Ranks
 
 # Keys that say how long and where a run goes on, or where its code now lies; not what it learns.
 CHANGEABLE = (
-    *("steps", "device", "threads", "precision", "cpu_tapes", "cuda_graphs"),
-    *("checkpoint.", "eval.", "rollout.workers", "ppo.block_steps", "env.timeout_seconds"),
+    *("steps", "device", "threads", "precision", "replay", "cpu_tapes", "cuda_graphs"),
+    *("checkpoint.", "eval.", "rollout.workers", "rollout.pin_workers"),
+    *("ppo.block_steps", "env.timeout_seconds"),
     *("env.id", "model.encoder", "model.actor", "model.critic", "fixed.", "trust"),
 )
 
@@ -51,7 +52,7 @@ def reopen(
                 f"{path} already has {done:,} steps, and steps is a run's total. To train for "
                 f"{config.steps:,} more, give steps={done + config.steps}."
             )
-        if checkpoint and _yardstick(config) != _yardstick(stored):
+        if checkpoint and _scoring(config) != _scoring(stored):
             checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, best=None))
         yield Origin(config, folder, checkpoint)
         for file in damaged if folder else ():
@@ -84,7 +85,7 @@ def _changed(stored: Config, changes: Mapping[str, object], run: Path) -> Config
     return stored.replace(changes).replace(kept | {"run_dir": str(run)})
 
 
-def _yardstick(config: Config) -> tuple[bool, bool]:
+def _scoring(config: Config) -> tuple[bool, bool]:
     """How the best checkpoint is scored. Scores by different ones cannot be compared."""
     evaluated = config.eval.every_steps is not None
     return evaluated, evaluated and config.eval.sample

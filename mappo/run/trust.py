@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from mappo.adapters import names_code
+from mappo.adapters.ids import names_code
 from mappo.config import Config
 from mappo.errors import UsageError
 

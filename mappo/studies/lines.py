@@ -14,7 +14,7 @@ RETURNS = ("return", "eval/return")  # the metrics that a greedy score can stand
 # Keys that say where a run went, and not what it learnt. They count only if a sweep varies them.
 INCIDENTAL = (
     *("device", "threads", "rollout.workers", "ppo.block_steps", "env.timeout_seconds", "trust"),
-    *("checkpoint.every_seconds", "checkpoint.keep", "cpu_tapes"),
+    *("checkpoint.every_seconds", "checkpoint.keep", "replay", "cpu_tapes", "rollout.pin_workers"),
 )
 # Keys that mostly follow from others. A label has them only if it needs them.
 DERIVED = ("groups", "model.agent_id", "critic.pool", "critic.own_observation", "schedule_steps")

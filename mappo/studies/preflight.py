@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mappo.assembly import Assembly, assemble
 from mappo.config import Config
-from mappo.config.keys import ModelKeys
+from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError
-from mappo.fixed import fixed_players
-from mappo.lineup import line_up, read_changes
+from mappo.inference.fixed import fixed_players
+from mappo.inference.setup import read_changes, set_up
 from mappo.models.networks import OwnModels
-from mappo.plan import resolve_device
 from mappo.policy import Policy
-from mappo.run import machine
 from mappo.run.folder import CONFIG
 from mappo.studies.sweep import Variant
+from mappo.system import threads
+from mappo.training.build import RunParts, build_parts
+from mappo.training.plan import resolve_device
 
 TENSOR_EPISODES, PYTHON_EPISODES = 300, 100
 
@@ -37,7 +37,7 @@ def check(variant: Variant, scoring: Sequence[str]) -> Needs:
     read_changes(scoring)
     gpu = resolve_device(variant.config.device).type == "cuda"
     try:
-        with warnings.catch_warnings(), machine.threads(1):
+        with warnings.catch_warnings(), threads.torch_threads(1):
             warnings.simplefilter("ignore")  # each run gives them again, in its log
             parts = _built(variant.config, gpu)
             batched = _check_scoring(parts, scoring) if scoring else parts.source.batched
@@ -49,15 +49,15 @@ def check(variant: Variant, scoring: Sequence[str]) -> Needs:
     return Needs(gpu, parts.plan.threads, parts.plan.workers, episodes)
 
 
-def _built(config: Config, gpu: bool) -> Assembly:
+def _built(config: Config, gpu: bool) -> RunParts:
     if config.init_from and not Path(config.init_from).expanduser().exists():
         raise UsageError(f"init_from: there is no run or checkpoint {config.init_from}.")
     if gpu:  # this process takes no GPU memory, and a rollout for a GPU need not fit the host
         config = config.replace({"device": "cpu", "rollout.length": "auto"})
-    return assemble(config, None, OwnModels())
+    return build_parts(config, None, OwnModels())
 
 
-def _check_scoring(parts: Assembly, scoring: Sequence[str]) -> bool:
+def _check_scoring(parts: RunParts, scoring: Sequence[str]) -> bool:
     """Seat the untrained policy as `mappo eval` will. Says whether that is in a tensor task."""
     policy = Policy({name: parts.networks.players[name] for name in parts.networks.trained}, {})
     changes = read_changes(scoring)
@@ -65,9 +65,9 @@ def _check_scoring(parts: Assembly, scoring: Sequence[str]) -> bool:
         resolve_device(changes.get("device", "cpu"))
         with TemporaryDirectory() as run:
             Path(run, CONFIG).write_text(parts.plan.config.to_yaml(), "utf-8")
-            lineup = line_up(Path(run), policy.groups, changes | {"device": "cpu"}, None, True)
+            lineup = set_up(Path(run), policy.groups, changes | {"device": "cpu"}, None, True)
         fixed_players(
-            lineup.spec, lineup.fixed, ModelKeys(), lineup.device, parts.plan.config.trust
+            lineup.spec, lineup.fixed, ModelConfig(), lineup.device, parts.plan.config.trust
         )
         for name, group in lineup.spec.groups.items():
             if name not in lineup.fixed:

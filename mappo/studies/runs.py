@@ -13,7 +13,7 @@ import numpy as np
 
 from mappo.config import Config
 from mappo.errors import UsageError
-from mappo.studies.scores import Score, read_score
+from mappo.studies.scores import SavedScore, read_score
 
 CONFIG, METRICS, MANIFEST = "config.yaml", "metrics.jsonl", "sweep.json"
 DEEPEST = 3  # a folder of sweeps, their variants, and their seeds
@@ -38,7 +38,7 @@ class Run:
     seconds: float
     series: dict[str, Series]  # by group; under "" for a metric that belongs to none
     logged: frozenset[str]  # the names of all its metrics
-    score: Score | None
+    score: SavedScore | None
 
     @property
     def finished(self) -> bool:

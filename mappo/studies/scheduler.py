@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from time import monotonic, sleep
 
-from mappo.run import signals
 from mappo.run.files import writing
 from mappo.studies.jobs import Job, Share
 from mappo.studies.view import SweepView
+from mappo.system import signals
 
 POLL_SECONDS = 0.2
 SAVING_SECONDS = 60.0  # for a child that is told to stop

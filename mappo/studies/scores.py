@@ -19,7 +19,7 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class Score:
+class SavedScore:
     scoring: Scoring
     returns: dict[str, float]  # the mean per agent, for each group that the policy played
     written: float  # the file's time
@@ -30,7 +30,7 @@ def score_document(evaluation: dict[str, Any], scoring: Scoring, env_steps: int)
     return json.dumps(document).encode() + b"\n"
 
 
-def read_score(run: Path, env_steps: int) -> Score | None:
+def read_score(run: Path, env_steps: int) -> SavedScore | None:
     """None if there is none, or if the run has trained on since."""
     try:
         document = json.loads((run / SCORE).read_bytes())
@@ -39,6 +39,6 @@ def read_score(run: Path, env_steps: int) -> Score | None:
         scoring = Scoring(int(document["episodes"]), tuple(map(str, document["overrides"])))
         groups = document["groups"].items()
         returns = {name: float(x["mean"]) for name, x in groups if x["player"] == "policy"}
-        return Score(scoring, returns, (run / SCORE).stat().st_mtime)
+        return SavedScore(scoring, returns, (run / SCORE).stat().st_mtime)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch import nn
 
 import mappo
-from mappo.models.probe import random_tree
+from mappo.models.checks.shapes import random_tree
 from mappo.trees import Tree, tree_map
 
 INNER = Dict(b1=Discrete(3), b2=Box(-10, 10, (1,), np.float64), b3=Discrete(7))

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from mappo.adapters import open_source
-from mappo.adapters.tasks import random_actions
-from mappo.config.keys import EnvKeys
+from mappo.adapters.batched.tasks import random_actions
+from mappo.adapters.source import open_source
+from mappo.config.keys import EnvConfig
 from mappo.trees import tree_items, tree_map
 
 
 def source_of(env, **keys):
     by_id = isinstance(env, str)
-    keys = EnvKeys(id=env if by_id else None, **keys)
+    keys = EnvConfig(id=env if by_id else None, **keys)
     return open_source(keys, None if by_id else env, torch.device("cpu"))
 
 

@@ -129,7 +129,7 @@ class Breaking(Counting):
 
 
 class Duel(AECEnv):
-    """a and b alternate. Move t pays the mover t and the other -10t. Ends after `moves`."""
+    """a and b alternate. PolicyStep t pays the mover t and the other -10t. Ends after `moves`."""
 
     def __init__(self, moves=3, truncate=False):
         self.possible_agents = ["a", "b"]

@@ -5,7 +5,7 @@ import sys
 import gymnasium
 import pytest
 
-from mappo.adapters import names_code
+from mappo.adapters.ids import names_code
 from mappo.errors import UsageError
 from tests.adapters import small_envs as envs
 from tests.adapters.playing import opened, source_of

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mappo.models.checks import example_inputs
+from mappo.models.checks.behaviour import example_inputs
 from mappo.trees import tree_map
 from tests.algorithm.small_tasks import Churn, Match
 from tests.algorithm.training import small_trainer, weights

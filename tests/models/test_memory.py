@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from mappo import Memory
-from mappo.models.gru_scan import gru_scan
+from mappo.models.fused.gru_scan import gru_scan
 from mappo.models.memory import scan
 
 

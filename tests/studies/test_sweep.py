@@ -11,7 +11,7 @@ import pytest
 
 from mappo.cli import main
 from mappo.run import checkpoints
-from tests.runs.processes import PATIENCE, Process
+from tests.run.processes import PATIENCE, Process
 
 TASK = """
 import os, time

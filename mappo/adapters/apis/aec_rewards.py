@@ -1,0 +1,53 @@
+"""An AEC environment's two accounts of its rewards, reconciled."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from math import isclose
+from typing import Any
+
+from mappo.adapters.apis.report import as_reward
+from mappo.adapters.values import SpaceError
+
+
+class AECRewards:
+    """`env.rewards` says when a reward is earned. Where `last()` tells another sum, that holds.
+
+    Home-made environments clear `rewards` too early or never, which a loop over `last()` does not
+    show. But `last()` is ignored while it has told only zeros, or only each life's running total.
+    """
+
+    def __init__(self) -> None:
+        self._ever_told = self._disagreed = False
+        self._since_move: dict[Any, float] = defaultdict(float)
+        self._total: dict[Any, float] = defaultdict(float)
+
+    def clear(self) -> None:
+        self._since_move.clear()
+        self._total.clear()
+
+    def settle(
+        self, rewards: dict[Any, Any], told: Mapping[Any, Any], leaving: Iterable[Any]
+    ) -> None:
+        """Correct a tick's `rewards` by what `last()` tells the next mover and those who leave."""
+        try:
+            paid = {agent: as_reward(reward) for agent, reward in rewards.items()}
+            sums = {agent: as_reward(reward) for agent, reward in told.items()}
+        except SpaceError:
+            return  # the recorder names the agent and the step
+        for agent, reward in paid.items():
+            self._since_move[agent] += reward
+            self._total[agent] += reward
+        self._ever_told = self._ever_told or any(sums.values())
+        for agent, due in sums.items():
+            since = self._since_move.pop(agent, 0.0)
+            if not self._ever_told or _close(due, since):
+                continue
+            if self._disagreed or not _close(due, self._total[agent]):
+                self._disagreed = True
+                rewards[agent] = paid.get(agent, 0.0) + due - since
+        for agent in leaving:
+            self._total.pop(agent, None)
+
+
+def _close(one: float, other: float) -> bool:
+    return isclose(one, other, rel_tol=1e-4, abs_tol=1e-5)

@@ -1,0 +1,52 @@
+"""What every Python API is translated to."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from gymnasium import Space
+
+from mappo.adapters.values import SpaceError, as_numbers
+
+
+@dataclass(slots=True)
+class Report:
+    """Where an episode stands after a reset or a tick.
+
+    An agent that was alive, and now is neither `alive` nor `truncated`, has terminated.
+    The episode is over when nobody is alive.
+    """
+
+    observations: Mapping[Any, Any]
+    infos: Mapping[Any, Any]
+    alive: Collection[Any]
+    movers: Collection[Any] | None = None  # who moves next, or would have; None is everyone
+    rewards: Mapping[Any, Any] = field(default_factory=dict)
+    truncated: Collection[Any] = ()
+    common: Mapping[Any, Any] = field(default_factory=dict)  # the environment-wide info
+
+
+class Game(Protocol):
+    api: str  # in words
+    env: Any
+
+    def roster(self) -> list[Any]:
+        """Every possible agent, asked after a reset. Empty if the environment does not say."""
+
+    def spaces(self, agent: Any) -> tuple[Space, Space]:
+        """An agent's observation space and action space."""
+
+    def reset(self, seed: int) -> Report: ...
+
+    def step(self, actions: dict[Any, Any]) -> Report:
+        """Play one tick with the movers' actions."""
+
+
+def as_reward(value: Any) -> float:
+    if isinstance(value, (float, int)):
+        return value
+    array = as_numbers(value)
+    if array is None or array.size != 1:
+        cure = "Return one number per agent."
+        raise SpaceError("reward", "a reward is one number", f"{value!r:.60}", cure)
+    return float(array.item())

@@ -1,0 +1,1 @@
+"""Environments that are batched already: tensor tasks and VMAS."""

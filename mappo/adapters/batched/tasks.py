@@ -1,0 +1,157 @@
+"""Environments that are batched already: tensor tasks, which need no adapter, and VMAS."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Dict, MultiBinary
+from torch import Tensor
+
+from mappo.adapters.batched.protocol_checks import check_spec, check_step, check_view
+from mappo.adapters.batched.vmas import VmasEnv, building_vmas, is_vmas
+from mappo.adapters.factory import Factory
+from mappo.adapters.masks import random_action
+from mappo.adapters.native import stack_values
+from mappo.adapters.vector.shard import close_env
+from mappo.config.keys import EnvConfig
+from mappo.errors import UsageError
+from mappo.spaces import choices, leaves
+from mappo.spec import EnvSpec, GroupSpec, Slots, TimeStep, View
+from mappo.trees import Tree, tree_get, tree_map
+
+PROBE_ENVS = 7  # unlike most numbers of agents, so that swapped axes show
+PROBE_STEPS = 2
+
+
+def is_task(env: Any) -> bool:
+    return isinstance(getattr(env, "spec", None), EnvSpec)
+
+
+class TaskSource:
+    batched = True
+
+    def __init__(self, factory: Factory, config: EnvConfig, device: torch.device) -> None:
+        self._factory, self._config, self._device = factory, config, device
+        if config.capacity is not None:
+            raise UsageError(f"env.capacity: {factory.name} fixes its own slots. Leave it unset.")
+        # Looking at a task must not shift the caller's random numbers.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            task = self._build(PROBE_ENVS)
+            try:
+                self.api = "VMAS" if isinstance(task, VmasEnv) else "tensor task"
+                self.spec: EnvSpec = task.spec
+                self.turn_based = self.state_repeats = False
+                self.step_seconds = 0.0
+                self._probe(task)
+            finally:
+                close_env(task)
+
+    def auto_workers(self, envs: int) -> int:
+        return 0
+
+    def open(self, envs: int, workers: int, *, state: bool, render: bool = False) -> Any:
+        task = self._build(envs)
+        if render and not callable(getattr(task, "render", None)):
+            close_env(task)
+            raise UsageError(
+                f"{self._factory.name} draws no frames. Give it a render() that returns "
+                "environment 0 as uint8 of shape (height, width, 3)."
+            )
+        if not hasattr(task, "close"):
+            object.__setattr__(task, "close", lambda: None)
+        return task
+
+    def _build(self, envs: int) -> Any:
+        with building_vmas(self._device):
+            task = self._factory.build_batch(envs, self._device)
+        name = self._factory.name
+        if is_vmas(task):
+            task = VmasEnv(task, self._config.max_steps, self._config.metrics)
+        elif not is_task(task):
+            raise UsageError(
+                f"{name} takes num_envs, so it must return a VMAS environment or a tensor task "
+                f"whose `spec` is a mappo.EnvSpec, but it returned a {type(task).__name__}."
+            )
+        elif self._config.max_steps is not None:
+            raise UsageError(
+                f"env.max_steps: {name} is a tensor task, which ends its own episodes. Set its "
+                "limit through env.kwargs."
+            )
+        check_spec(task, envs, name)
+        if any(map(_mask_is_only_observed, task.spec.groups.values())):
+            return MaskedByObservation(task)
+        return task
+
+    def _probe(self, task: Any) -> None:
+        name, rng = self._factory.name, np.random.default_rng(0)
+        view = task.reset(0)
+        check_view(view, self.spec, PROBE_ENVS, self._device, f"{name}: reset()")
+        for _ in range(PROBE_STEPS):
+            actions = {
+                key: random_actions(group, view.groups[key], rng)
+                for key, group in self.spec.groups.items()
+            }
+            start = time.perf_counter()
+            step = task.step(actions)
+            self.step_seconds = (time.perf_counter() - start) / PROBE_ENVS
+            check_step(step, self.spec, PROBE_ENVS, self._device, f"{name}: step()")
+            self.turn_based |= any(bool(o.waits.any()) for o in step.outcomes.values())
+            view = step.view
+
+
+class MaskedByObservation:
+    """A task whose action masks are only in `observation["action_mask"]`, given them as masks."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        groups = task.spec.groups
+        self._groups = {name: g for name, g in groups.items() if _mask_is_only_observed(g)}
+        masked = {name: replace(group, masked=True) for name, group in self._groups.items()}
+        self.spec = replace(task.spec, groups=groups | masked)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._task, name)
+
+    def reset(self, seed: int) -> View:
+        return self._with_masks(self._task.reset(seed))
+
+    def step(self, actions: dict[str, Tree]) -> TimeStep:
+        step = self._task.step(actions)
+        final = None if step.final is None else self._with_masks(step.final)
+        return replace(step, view=self._with_masks(step.view), final=final)
+
+    def _with_masks(self, view: View) -> View:
+        groups = dict(view.groups)
+        for name, group in self._groups.items():
+            mask = _flat_mask(group, groups[name].observation["action_mask"])
+            groups[name] = replace(groups[name], action_mask=mask)
+        return replace(view, groups=groups)
+
+
+def _mask_is_only_observed(group: GroupSpec) -> bool:
+    space = group.observation_space
+    observed = isinstance(space, Dict) and "action_mask" in space.spaces
+    return observed and not group.masked and bool(choices(group.action_space))
+
+
+def _flat_mask(group: GroupSpec, given: Tree) -> Tensor:
+    space: Any = group.observation_space
+    parts = leaves(space["action_mask"])
+    mask = torch.cat([torch.atleast_3d(tree_get(given, x.path)).flatten(2) for x in parts], -1)
+    actions = group.action_space
+    if isinstance(actions, MultiBinary) and mask.shape[-1] == len(choices(actions)):
+        return torch.stack([mask != 1, mask != 0], -1).flatten(2)  # Gymnasium's 0, 1 and 2
+    return mask != 0
+
+
+def random_actions(group: GroupSpec, slots: Slots, rng: np.random.Generator) -> Tree:
+    acting = slots.acting.flatten().tolist()
+    masks: list[Any] = [None] * len(acting)
+    if slots.action_mask is not None:
+        rows = slots.action_mask.flatten(0, 1).cpu().numpy()
+        masks = [row if acts else None for row, acts in zip(rows, acting, strict=True)]
+    values = [random_action(group.action_space, mask, rng) for mask in masks]
+    tree = stack_values(group.action_space, values)
+    return tree_map(lambda x: x.unflatten(0, slots.acting.shape).to(slots.acting.device), tree)

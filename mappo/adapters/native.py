@@ -1,0 +1,83 @@
+"""Between tensors and native values, which are what a Python environment gives and takes."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from mappo.adapters.masks import MaskReader, find_mask
+from mappo.adapters.values import SpaceError, fields, value_builder
+from mappo.errors import MappoWarning, UsageError
+from mappo.spaces import nest
+from mappo.spec import AgentID, GroupSpec
+from mappo.trees import Tree, tree_get
+
+
+def stack_observations(
+    group: GroupSpec,
+    agents: Sequence[AgentID],
+    observations: Mapping[Any, Any],
+    infos: Mapping[Any, Any] | None,
+) -> tuple[Tree, Tensor | None]:
+    """These agents' observations as a tree of `[n, ...]`, and their `[n, choices]` action mask.
+
+    The mask is None only if the group has none and none is given.
+    """
+    parts = fields(group.observation_space, "observation")
+    arrays = [np.empty((len(agents), *part.shape), part.dtype) for part in parts]
+    reader = MaskReader(group.action_space)
+    mask = np.ones((len(agents), reader.width), bool)
+    any_given = False
+    for row, agent in enumerate(agents):
+        if agent not in observations:
+            raise UsageError(f"agent {agent!r} is to act, but has no observation.")
+        given = find_mask(observations[agent], infos.get(agent) if infos else None)
+        try:
+            for part, array in zip(parts, arrays, strict=True):
+                array[row] = part.read(observations[agent])
+                part.check_finite(array[row])
+            if given is not None and reader.width:
+                any_given = True
+                mask[row] = reader.read(given)
+                reader.check_legal(mask[row])
+        except SpaceError as error:
+            raise error.error(f"agent {agent!r}", "the caller gave") from None
+    if group.masked and infos is None and not any_given:
+        warnings.warn(
+            "This environment gives action masks, but these observations hold none, so any action "
+            "may be chosen. Pass the environment's infos too.",
+            MappoWarning,
+            stacklevel=2,
+        )
+    tree = nest(group.observation_space, map(torch.from_numpy, arrays))
+    return tree, torch.from_numpy(mask) if group.masked or any_given else None
+
+
+def native_values(space: Space, tree: Tree) -> list[Any]:
+    """A tree of `[n, ...]` tensors as n values of the space, which share no memory with it."""
+    arrays = []
+    for part in fields(space):
+        array = tree_get(tree, part.path).detach().cpu().numpy()
+        if isinstance(part.space, Box) and array.dtype != part.space.dtype:
+            # A bound that was rounded to another precision can lie just outside the space.
+            array = np.clip(array, part.space.low, part.space.high)
+        arrays.append(array.astype(part.space.dtype, copy=False))
+    build = value_builder(space, iter(arrays))
+    return [build(row) for row in range(len(arrays[0]))]
+
+
+def stack_values(space: Space, values: Sequence[Any]) -> Tree:
+    """The inverse of `native_values`: n values of the space as a tree of `[n, ...]` tensors."""
+    try:
+        arrays = [
+            np.array([part.read(value) for value in values], part.dtype).reshape(-1, *part.shape)
+            for part in fields(space, "value")
+        ]
+    except SpaceError as error:
+        raise error.error("", "the caller gave") from None
+    return nest(space, map(torch.from_numpy, arrays))

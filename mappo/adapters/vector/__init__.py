@@ -1,0 +1,1 @@
+"""Many Python environments as one batch, stepped in this process or in workers."""

@@ -1,0 +1,116 @@
+"""The arrays through which Python environments and the trainer talk, all in one block of memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from mappo.adapters.masks import MaskReader
+from mappo.adapters.values import fields
+
+LIVE, OBSERVED, ACTING, FIRST = range(4)  # the rows of a view's flags
+TERMINATED, TRUNCATED, WAITS = range(3)  # the rows of an outcome's flags
+
+Key = tuple[Any, ...]  # starts with a section: view, final, outcome, notes or actions
+
+
+@dataclass(frozen=True)
+class GroupLayout:
+    """A `GroupSpec` that needs no torch, with its place among all slots."""
+
+    name: str
+    agents: tuple[Any, ...]
+    observation_space: Space
+    action_space: Space
+    masked: bool
+    anonymous: bool
+    columns: slice  # of the arrays that span every group
+
+
+@dataclass(frozen=True)
+class Layout:
+    envs: int
+    groups: tuple[GroupLayout, ...]
+    state_space: Space | None
+    metrics: tuple[str, ...]
+
+    @property
+    def agents(self) -> list[Any]:
+        return [agent for group in self.groups for agent in group.agents]
+
+
+class Span(NamedTuple):
+    start: int  # in bytes
+    stop: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class MemoryMap:
+    """Where each array lies. A section is one run of bytes, and so is each dtype within it.
+
+    However many leaves there are, a section then takes one copy to reach a GPU and one pass per
+    dtype to be checked for NaN.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.places: dict[Key, Span] = {}
+        self.size = 0
+        for key, shape, dtype in sorted(_arrays(layout), key=lambda x: (x[0][0], str(x[2]))):
+            stop = self.size + prod(shape) * dtype.itemsize
+            self.places[key] = Span(self.size, stop, shape, dtype)
+            self.size = -(-stop // 64) * 64
+
+    def span(self, section: str, dtype: Any = None) -> slice:
+        places = [
+            place
+            for key, place in self.places.items()
+            if key[0] == section and (dtype is None or place.dtype == dtype)
+        ]
+        return slice(places[0].start, places[-1].stop) if places else slice(0, 0)
+
+    def carve(self, memory: Any) -> dict[Key, np.ndarray]:
+        return {
+            key: np.ndarray(place.shape, place.dtype, memory, place.start)
+            for key, place in self.places.items()
+        }
+
+
+def _arrays(layout: Layout) -> Iterator[tuple[Key, tuple[int, ...], np.dtype]]:
+    envs, slots, flag = layout.envs, len(layout.agents), np.dtype(bool)
+    for section in ("view", "final"):
+        yield (section, "flags"), (4, envs, slots), flag
+        yield (section, "first"), (envs,), flag
+        for part in fields(layout.state_space) if layout.state_space is not None else ():
+            yield (section, "state", part.path), (envs, *part.shape), part.dtype
+        for group in layout.groups:
+            axes = (envs, len(group.agents))
+            for part in fields(group.observation_space):
+                yield (section, "observation", group.name, part.path), axes + part.shape, part.dtype
+            if group.masked:
+                width = MaskReader(group.action_space).width
+                yield (section, "mask", group.name), (*axes, width), flag
+    for group in layout.groups:
+        for part in fields(group.action_space):
+            shape = (envs, len(group.agents), *part.shape)
+            yield ("actions", group.name, part.path), shape, part.dtype
+    yield ("outcome", "flags"), (3, envs, slots), flag
+    yield ("outcome", "reward"), (envs, slots), np.dtype(np.float32)
+    yield ("notes", "metrics"), (len(layout.metrics), envs), np.dtype(np.float32)
+    yield ("notes", "step"), (envs,), np.dtype(np.int64)  # the step just taken, in its episode
+    yield ("notes", "has_final"), (envs,), flag  # the row of `final` was written on this step
+    yield ("notes", "calls"), (envs,), np.dtype(np.int64)  # finished so far: a sign of life
+
+
+def view_rows(arrays: dict[Key, np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each array of `final` beside its twin in `view`, with environments on the first axis."""
+    pairs = []
+    for (section, *rest), array in arrays.items():
+        if section == "final" and rest != ["first"]:
+            twin = arrays[("view", *rest)]
+            axis = 1 if rest == ["flags"] else 0
+            pairs.append((array.swapaxes(0, axis), twin.swapaxes(0, axis)))
+    return pairs

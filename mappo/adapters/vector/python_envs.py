@@ -1,0 +1,176 @@
+"""Python environments as one `BatchedEnv`: tensors that look at the arrays their shards fill."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor
+
+from mappo.adapters.values import fields, not_finite
+from mappo.adapters.vector.arrays import OBSERVED, TRUNCATED, Key, MemoryMap, view_rows
+from mappo.adapters.vector.pool import Pool
+from mappo.adapters.vector.runner import moment
+from mappo.adapters.vector.shard import Recipe, Shard
+from mappo.errors import MappoError, MappoWarning
+from mappo.spaces import leaves, nest
+from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
+from mappo.trees import Tree, path_name, tree_get
+
+
+class PythonEnvs:
+    """The records that it returns are built once. A step only changes the numbers in them."""
+
+    def __init__(
+        self, spec: EnvSpec, recipe: Recipe, workers: int, timeout: float, device: torch.device
+    ) -> None:
+        self.spec = spec
+        self._layout = layout = recipe.layout
+        self.num_envs = layout.envs
+        plan = MemoryMap(layout)
+        self._shards: Pool | Shard
+        if workers:
+            self._shards = Pool(recipe, workers, timeout)
+            memory = np.frombuffer(self._shards.memory, np.uint8)
+        else:
+            memory = np.zeros(plan.size, np.uint8)
+            self._shards = Shard(recipe, range(layout.envs), memory)
+
+        self._arrays = plan.carve(memory)
+        self._view_rows = view_rows(self._arrays)
+        for key, array in self._arrays.items():
+            if key[1] == "mask":
+                array.fill(True)
+        self._floats = {
+            section: [memory[plan.span(section, t)].view(t) for t in ("f2", "f4", "f8")]
+            for section in ("view", "final", "outcome")
+        }
+        self._warned: set[str] = set()
+        self._categories = [
+            (group, part)
+            for group in layout.groups
+            for part in fields(group.observation_space, "observation")
+            if isinstance(part.space, Discrete | MultiDiscrete)
+        ]
+
+        self._host = torch.from_numpy(memory)
+        self._device = self._host.to(device)  # on a CPU, the very same memory
+        # Workers' memory cannot be pinned, so it goes to a GPU through a buffer that is.
+        self._pinned = self._host.pin_memory() if device.type == "cuda" else self._host
+        self._spans = {name: plan.span(name) for name in {key[0] for key in plan.places}}
+        self._tensors: dict[Key, Tensor] = {
+            key: self._device[x.start : x.stop].view(getattr(torch, x.dtype.name)).view(x.shape)
+            for key, x in plan.places.items()
+        }
+        self._actions = [(k[1], k[2], t) for k, t in self._tensors.items() if k[0] == "actions"]
+        self._view = self._view_of("view")
+        outcomes = self._outcomes()
+        metrics = dict(zip(layout.metrics, self._tensors["notes", "metrics"], strict=True))
+        self._plain_step = TimeStep(self._view, outcomes, None, metrics)
+        self._truncating_step = TimeStep(self._view, outcomes, self._view_of("final"), metrics)
+
+    def reset(self, seed: int) -> View:
+        self._warn(self._shards.reset(seed))
+        self._deliver("view")
+        return self._view
+
+    def step(self, actions: dict[str, Tree]) -> TimeStep:
+        for group, path, tensor in self._actions:
+            tensor.copy_(tree_get(actions[group], path).detach())
+        if self._device is not self._host:
+            span = self._spans["actions"]
+            self._host[span] = self._pinned[span].copy_(self._device[span])
+        self._warn(self._shards.step())
+        self._deliver("view", "outcome", "notes")
+        self._check_categories()
+        if not self._arrays["outcome", "flags"][TRUNCATED].any():
+            return self._plain_step
+        unchanged = np.flatnonzero(~self._arrays["notes", "has_final"])
+        for final, view in self._view_rows if len(unchanged) else ():
+            final[unchanged] = view[unchanged]
+        self._deliver("final")
+        return self._truncating_step
+
+    def render(self) -> np.ndarray:
+        return self._shards.render()
+
+    def close(self) -> None:
+        self._shards.close()
+
+    def _deliver(self, *sections: str) -> None:
+        """Check the sections' numbers and bring them to the device."""
+        for section in sections:
+            for floats in self._floats.get(section, ()):
+                if floats.size and not np.isfinite(floats).all():
+                    raise self._name_non_finite(section)
+            if self._device is not self._host:
+                # The next step waits for its actions before it writes this buffer again.
+                span = self._spans[section]
+                self._device[span].copy_(
+                    self._pinned[span].copy_(self._host[span]), non_blocking=True
+                )
+
+    def _check_categories(self) -> None:
+        """Warn of a value that has no place in its one-hot encoding."""
+        for group, part in () if "category" in self._warned else self._categories:
+            space = part.space
+            values = self._arrays["view", "observation", group.name, part.path]
+            count = space.n if isinstance(space, Discrete) else space.nvec
+            outside = (values < space.start) | (values >= space.start + count)
+            if not outside.any():
+                continue
+            outside[~self._arrays["view", "flags"][OBSERVED][:, group.columns]] = False
+            for place in np.argwhere(outside)[:1]:
+                message = (
+                    f"agent {group.agents[place[1]]!r}, {part.name}: environment {place[0]} "
+                    f"returned {values[tuple(place)]}, which is outside {space} and is taken as "
+                    "the nearest value inside. Widen the space."
+                )
+                self._warn({"category": message})
+
+    def _name_non_finite(self, section: str) -> MappoError:
+        key, array = next(
+            (key, array)
+            for key, array in self._arrays.items()
+            if key[0] == section and not np.isfinite(array).all()
+        )
+        place: Any = tuple(np.argwhere(~np.isfinite(array))[0])
+        index = int(place[0])
+        if key[1] == "state":
+            owner, name = "", path_name("state()", key[2])
+        elif key[1] == "reward":
+            owner, name = f"agent {self._layout.agents[place[1]]!r}", "reward"
+        else:
+            owner = f"agent {self.spec.groups[key[2]].agents[place[1]]!r}"
+            name = path_name("observation", key[3])
+        was_reset = section == "view" and self._arrays["view", "first"][index]
+        step = 0 if was_reset else int(self._arrays["notes", "step"][index])
+        return not_finite(name, array[place]).error(owner, f"{moment(step, index)} returned")
+
+    def _warn(self, messages: dict[str, str]) -> None:
+        for topic, message in messages.items():
+            if topic not in self._warned:
+                self._warned.add(topic)
+                warnings.warn(message, MappoWarning, stacklevel=3)
+
+    def _view_of(self, section: str) -> View:
+        def tree(space: Any, *key: str) -> Tree:
+            return nest(space, [self._tensors[(section, *key, x.path)] for x in leaves(space)])
+
+        groups = {}
+        for group in self._layout.groups:
+            live, observed, acting, first = self._tensors[section, "flags"][..., group.columns]
+            observation = tree(group.observation_space, "observation", group.name)
+            mask = self._tensors.get((section, "mask", group.name))
+            groups[group.name] = Slots(observation, live, observed, acting, first, mask)
+        space = self._layout.state_space
+        state = None if space is None else tree(space, "state")
+        return View(groups, self._tensors[section, "first"], state)
+
+    def _outcomes(self) -> dict[str, Outcome]:
+        reward, flags = self._tensors["outcome", "reward"], self._tensors["outcome", "flags"]
+        return {
+            group.name: Outcome(reward[:, group.columns], *flags[..., group.columns])
+            for group in self._layout.groups
+        }

@@ -1,0 +1,140 @@
+"""What `mappo inspect` prints, in 100 columns."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from mappo.cli.summary import critic_text
+from mappo.cli.terminal import table
+from mappo.diagnostics.model_shapes import Inspection, Model, Shape
+from mappo.diagnostics.random_play import RandomPlay
+from mappo.groups import listing
+from mappo.spaces import leaves
+from mappo.training.build import RunParts
+from mappo.training.plan import size_text
+from mappo.trees import path_name
+
+WIDTH = 100
+MASKS = ("live", "observed", "acting", "first")
+
+
+def inspection_text(parts: RunParts, found: Inspection) -> str:
+    sections = [_environment(parts), *(_group(parts, name) for name in parts.plan.spec.groups)]
+    sections.append(_rollout(parts, found))
+    for name, model in found.actors.items():
+        player = parts.networks.players[name]
+        outputs = {"logits": player.codec.logits, "means": player.codec.means}
+        layout = ", then ".join(f"{count} {kind}" for kind, count in outputs.items() if count)
+        about = f"A = {len(player.group.agents)}; its outputs are {layout}"
+        sections.append(_model(f"Actor of group {name!r}", about, model))
+    sections.append(_model("Critic", f"It {critic_text(parts.plan)}", found.critic))
+    autos = [(key, _value(value), why) for key, (value, why) in found.autos.items()]
+    return "\n\n".join(sections + ([f"What each auto picked\n{_wrapped(autos)}"] if autos else []))
+
+
+def random_play_text(found: RandomPlay) -> str:
+    lines = [f"Environment check: {found.steps} random steps, {found.episodes} whole episodes"]
+    for finding in sorted(found.findings.values(), key=lambda finding: not finding.fatal):
+        times = "once" if finding.count == 1 else f"{finding.count:,} times, first"
+        lines.append(f"  {'error' if finding.fatal else 'note '}  {finding.where}")
+        lines.append(_filled(f"{finding.problem} Seen {times} at step {finding.step}.", " " * 9))
+    return "\n".join(lines if found.findings else [*lines, "  It keeps to its declared spaces."])
+
+
+def _environment(parts: RunParts) -> str:
+    source, plan = parts.source, parts.plan
+    turns = "agents take turns" if source.turn_based else "all agents act at once"
+    rows = [("API", f"{source.api}; {turns}")]
+    state = source.spec.state_space
+    rows += [("state", "none")] if state is None else _space("state", state)
+    why = f"by {plan.reasons.get('groups', 'the globs under the key `groups`')}"
+    rows.append(("groups", f"{listing(plan.spec.groups)} ({why})"))
+    return f"Environment {plan.config.env.id}\n{_wrapped(rows)}"
+
+
+def _group(parts: RunParts, name: str) -> str:
+    group, fixed = parts.plan.spec.groups[name], parts.plan.config.fixed
+    rows = [("slots" if group.anonymous else "agents", listing(group.agents))]
+    rows += _space("observation", group.observation_space) + _space("action", group.action_space)
+    rows += [("masks", "only legal actions are chosen")] if group.masked else []
+    rows += [("fixed", f"plays as {fixed[name]}, and is not trained")] if name in fixed else []
+    return f"Group {name!r}\n{_wrapped(rows)}"
+
+
+def _rollout(parts: RunParts, found: Inspection) -> str:
+    plan, cut, epochs = parts.plan, found.chunking, parts.plan.config.ppo.epochs
+    steps, size = cut.envs * cut.length, size_text(plan.rollout_bytes)
+    padding = f", the last of each padded by {n}" if (n := -cut.length % cut.chunk) else ""
+    chunk = "one step, since no model has a memory" if cut.chunk == 1 else f"{cut.chunk} steps"
+    blocks = f", in {cut.blocks} backward passes" if cut.blocks > 1 else ""
+    batch = -(-cut.minibatch_chunks // cut.blocks)
+    total = found.critic.parameters + sum(model.parameters for model in found.actors.values())
+    rows = [
+        ("rollout", f"{cut.envs:,} environments x {cut.length:,} steps = {steps:,}, in {size}"),
+        ("chunks", f"{cut.chunks:,} of {chunk}; {cut.chunks // cut.envs} per environment{padding}"),
+        ("minibatches", f"{cut.minibatches} of up to {cut.minibatch_chunks:,} chunks{blocks}"),
+        ("epochs", f"{epochs}, so {epochs * cut.minibatches} optimiser steps per network"),
+        ("updates", f"{-(-plan.config.steps // steps):,} for {plan.config.steps:,} steps"),
+        ("parameters", f"{total:,}"),
+        ("when acting", f"T = 1 step, B = {cut.envs:,} environments, A = the group's agents"),
+        (
+            "when learning",
+            f"T = {cut.chunk} (a chunk), B = {batch:,} chunks, A = the group's agents",
+        ),
+    ]
+    return f"Training\n{_wrapped(rows)}"
+
+
+def _model(title: str, about: str, model: Model) -> str:
+    rows = []
+    for side, shapes in (("gets", model.gets), ("returns", model.returns)):
+        for index, (path, shape) in enumerate(_with_masks_joined(shapes)):
+            rows.append(("" if index else side, path, f"[{', '.join(shape.axes)}]", shape.dtype))
+    heading = f"{title} (class {model.kind}, {model.parameters:,} parameters)"
+    return f"{heading}\n{_filled(about + '.', '  ')}\n{table(rows)}"
+
+
+def _with_masks_joined(shapes: Iterable[Shape]) -> Iterable[tuple[str, Shape]]:
+    def family(shape: Shape) -> str:
+        owner, _, name = shape.path.rpartition(".")
+        return owner if name in MASKS else shape.path
+
+    for _, members in groupby(shapes, family):
+        first, *others = members
+        yield " .".join([first.path, *(x.path.rpartition(".")[2] for x in others)]), first
+
+
+def _space(root: str, space: Space) -> list[tuple[str, str]]:
+    return [(path_name(root, leaf.path), _leaf(leaf.space)) for leaf in leaves(space)]
+
+
+def _leaf(space: Any) -> str:
+    """Gymnasium prints every bound of a Box whose bounds differ."""
+    if not isinstance(space, Box) or not space.low.size:
+        return " ".join(str(space).split())
+    low, high = (float(x) for x in (space.low.min(), space.high.max()))
+    varied = len(np.unique(space.low)) + len(np.unique(space.high)) > 2
+    note = ", with bounds that differ by entry" if varied else ""
+    return f"Box({low:g}, {high:g}, {space.shape}, {space.dtype}){note}"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{len(value)} group{'s' * (len(value) > 1)}"
+    return str(value).lower()
+
+
+def _wrapped(rows: Sequence[tuple[str, ...]]) -> str:
+    """A table whose last column wraps."""
+    starts = table([(*row[:-1], "|") for row in rows]).splitlines()
+    return "\n".join(_filled(row[-1], start[:-1]) for start, row in zip(starts, rows, strict=True))
+
+
+def _filled(text: str, start: str) -> str:
+    indent = " " * len(start)
+    return fill(text, WIDTH, initial_indent=start, subsequent_indent=indent) or start.rstrip()

@@ -1,0 +1,1 @@
+"""What `mappo inspect` finds out about a config and its environment."""

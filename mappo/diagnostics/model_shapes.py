@@ -1,0 +1,110 @@
+"""What a config comes to, found without training: tensors, chunks, sizes and each `auto`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from mappo.algorithm.minibatches import Chunking
+from mappo.config import Config
+from mappo.models.checks.behaviour import example_inputs
+from mappo.models.players import call_model, initial_memory
+from mappo.training.build import RunParts
+from mappo.trees import Path, Tree, path_name, tree_items, tree_map
+
+AXES = (2, 3)  # any T and B: the axes are named by their place
+
+# The plan has reasons for the keys that depend on the agents. These follow one rule each.
+RULES = {
+    "seed": "drawn anew for each run",
+    "device": "CUDA where there is one",
+    "threads": "OMP_NUM_THREADS, or else the cores that may be used",
+    "rollout.envs": "by the kind of environment; fewer for large steps",
+    "rollout.length": "by the kind of environment; shorter for large steps",
+    "rollout.workers": "only where a Python step is slow enough to repay them",
+    "ppo.block_steps": "bounds the memory of one backward pass",
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One tensor, without its numbers."""
+
+    path: str
+    axes: tuple[str, ...]  # a letter for T, B and A, and a number for the rest
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Model:
+    kind: str  # its class
+    parameters: int
+    gets: list[Shape]
+    returns: list[Shape]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    actors: dict[str, Model]  # by trained group
+    critic: Model
+    chunking: Chunking
+    autos: dict[str, tuple[Any, str]]  # by key: what it became, and why
+
+
+@torch.no_grad()
+def inspect(asked: Config, parts: RunParts) -> Inspection:
+    """Call each model once on made-up inputs. `parts` were assembled from `asked`."""
+    plan, networks, cpu = parts.plan, parts.networks.cpu(), torch.device("cpu")
+    inputs = example_inputs(networks, AXES, np.random.default_rng(0))
+    actors, recurrent = {}, False
+    for name in networks.trained:
+        policy = networks.players[name]
+        given = policy.with_agent_id(replace(inputs.groups[name], action=None))
+        memory = initial_memory(policy.actor, AXES[1], cpu)
+        outputs, moved = call_model(policy.actor, given, tree_map(torch.clone, memory))
+        gets = _fields("inputs", given, "TBA") + _shapes("memory", memory, "BA")
+        returns = _shapes("outputs", outputs, "TBA") + _shapes("memory", moved, "BA")
+        actors[name] = Model(type(policy.actor).__name__, _parameters(policy), gets, returns)
+        recurrent |= any(tree_items(memory))
+
+    memory = initial_memory(networks.critic, AXES[1], cpu)
+    values, moved = networks.values(inputs, tree_map(torch.clone, memory))
+    gets = []
+    for name, group in inputs.groups.items():
+        gets += _fields(path_name("inputs.groups", (name,)), group, "TBA")
+    gets += _fields("inputs", replace(inputs, groups={}), "TB") + _shapes("memory", memory, "B")
+    returns = _shapes("values", values, "TBA") + _shapes("memory", moved, "B")
+    critic = Model(type(networks.critic).__name__, _parameters(networks.critic), gets, returns)
+
+    config = plan.config
+    chunk = min(config.model.chunk, plan.length) if recurrent or any(tree_items(memory)) else 1
+    chunking = Chunking(plan.length, plan.envs, chunk, config.ppo.minibatches, plan.block_steps)
+    picked, reasons = _by_key(config), RULES | plan.reasons
+    autos = {k: (picked[k], reasons.get(k, "")) for k, x in _by_key(asked).items() if x == "auto"}
+    return Inspection(actors, critic, chunking, autos)
+
+
+def _fields(root: str, record: Any, axes: str) -> list[Shape]:
+    return [x for name, tree in vars(record).items() for x in _shapes(f"{root}.{name}", tree, axes)]
+
+
+def _shapes(root: str, tree: Tree, axes: str) -> list[Shape]:
+    def shape(path: Path, x: torch.Tensor) -> Shape:
+        sizes = (*axes, *map(str, x.shape[len(axes) :]))
+        return Shape(path_name(root, path), sizes, str(x.dtype).removeprefix("torch."))
+
+    return [shape(path, x) for path, x in tree_items(tree)]
+
+
+def _parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _by_key(config: Config) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in config:
+        inner = value.model_dump() if hasattr(value, "model_dump") else {"": value}
+        values |= {f"{name}.{key}".rstrip("."): x for key, x in inner.items()}
+    return values

@@ -1,0 +1,240 @@
+"""Random play that finds where an environment breaks its declared spaces.
+
+Training converts what it can and checks no bounds. This looks at the values as they were returned.
+"""
+
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+
+from mappo.adapters.apis.detect import detect
+from mappo.adapters.apis.report import Game, Report, as_reward
+from mappo.adapters.batched.protocol_checks import check_step
+from mappo.adapters.ids import resolve
+from mappo.adapters.masks import MaskReader, find_mask, random_action
+from mappo.adapters.source import EnvSource
+from mappo.adapters.state import state_method
+from mappo.adapters.values import Field, SpaceError, children, fields, not_finite
+from mappo.adapters.vector.shard import close_env
+from mappo.config.keys import EnvConfig
+from mappo.inference.fixed import RandomPlayer
+from mappo.models.players import ActorState
+from mappo.spec import Slots
+from mappo.trees import Path, Tree, path_name, tree_get
+
+STEPS, SECONDS = 200, 10.0  # whichever is up first
+TASK_ENVS = 4
+HARMLESS = {
+    "keys": "No model sees what the space does not declare.",
+    "dtype": "It is converted.",
+    "shape": "It is reshaped.",
+    "bounds": "It is used as it is.",
+}
+
+Steps = Generator[int, None, None]  # for each step, the episodes that it ended
+
+
+@dataclass
+class Finding:
+    """One kind of fault in one place, as it was first seen."""
+
+    where: str
+    problem: str
+    step: int
+    fatal: bool  # training would stop on it, or misread it
+    count: int = 0
+
+
+@dataclass
+class RandomPlay:
+    steps: int = 0
+    episodes: int = 0  # that ended
+    findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
+
+    def note(self, owner: str, name: str, kind: str, problem: str) -> None:
+        """Agents that share a fault are counted under the first of them."""
+        where, problem = f"{owner}, {name}".lstrip(", "), f"{problem} {HARMLESS.get(kind, '')}"
+        finding = Finding(where, problem.strip(), self.steps, fatal=kind not in HARMLESS)
+        self.findings.setdefault((name, kind), finding).count += 1
+
+    def refuse(self, owner: str, error: SpaceError) -> None:
+        problem = f"{error.expected}, but got {error.got}. {error.cure}"
+        self.note(owner, error.name, error.expected, problem)
+
+
+def play_randomly(config: EnvConfig, source: EnvSource, device: torch.device) -> RandomPlay:
+    found, deadline = RandomPlay(), monotonic() + SECONDS
+    steps = _play_task(source, device, found) if source.batched else _play(config, source, found)
+    with closing(steps):
+        for ended in steps:
+            found.episodes += ended
+            if found.steps >= STEPS or monotonic() > deadline:
+                break
+    return found
+
+
+def _play(config: EnvConfig, source: EnvSource, found: RandomPlay) -> Steps:
+    """Check each step of one Python environment."""
+    env, rng = resolve(config.id, None, dict(config.kwargs)).build(), np.random.default_rng(0)
+    try:
+        game, state = detect(env)(env), source.spec.state_space
+        report, age = game.reset(0), 0
+        while True:
+            actions = _check_report(game, report, found, rng)
+            if state is not None and actions:
+                _check_state(game, state, found)
+            yield (ended := not actions or age == config.max_steps)
+            if ended:
+                report, age = game.reset(found.episodes), 0
+            else:
+                report, age = game.step(actions), age + 1
+                found.steps += 1
+    finally:
+        close_env(env)
+
+
+def _check_report(game: Game, report: Report, found: RandomPlay, rng: Any) -> dict[Any, Any]:
+    """Returns a legal action for each agent that moves next."""
+    for agent in (*report.alive, *report.truncated):
+        if (observation := report.observations.get(agent)) is not None:
+            _check_value(game.spaces(agent)[0], observation, f"agent {agent!r}", found)
+    for agent, reward in report.rewards.items():
+        try:
+            if not np.isfinite(number := as_reward(reward)):
+                raise not_finite("reward", number)
+        except SpaceError as error:
+            found.refuse(f"agent {agent!r}", error)
+    actions = {}
+    for agent in (a for a in report.alive if report.movers is None or a in report.movers):
+        reader, mask = MaskReader(game.spaces(agent)[1]), None
+        if (observation := report.observations.get(agent)) is None:
+            found.note(f"agent {agent!r}", "observation", "absent", "it acts next, but has none.")
+        try:
+            given = find_mask(observation, report.infos.get(agent))
+            if given is not None and reader.width:
+                reader.check_legal(mask := reader.read(given))
+        except SpaceError as error:
+            found.refuse(f"agent {agent!r}", error)
+        actions[agent] = random_action(reader.space, mask, rng)
+    return actions
+
+
+def _check_state(game: Game, space: Space, found: RandomPlay) -> None:
+    method = state_method(game.env)
+    try:
+        state = method() if method else None
+    except Exception:  # training warns of this itself, and goes on with the last state
+        return
+    _check_value(space, state, "", found, "state()")
+
+
+def _check_value(
+    space: Space, value: Any, owner: str, found: RandomPlay, root: str = "observation"
+) -> None:
+    _check_keys(space, value, owner, found, root)
+    for part in fields(space, root):
+        try:
+            array = np.asarray(part.read(value))
+        except SpaceError as error:
+            found.refuse(owner, error)
+            continue
+        given, dtype = tree_get(value, part.path), part.space.dtype
+        if np.shape(given) != part.shape:
+            problem = f"the space declares shape {part.shape}, but got {np.shape(given)}."
+            found.note(owner, part.name, "shape", problem)
+        # Python's own numbers have no dtype to get wrong, and any integer will do as a choice.
+        exact = isinstance(part.space, Box) or array.dtype.kind == "f"
+        if hasattr(given, "dtype") and exact and array.dtype != dtype:
+            problem = f"the space declares {dtype}, but got {array.dtype}."
+            found.note(owner, part.name, "dtype", problem)
+        _check_numbers(part, array, owner, found)
+
+
+def _check_keys(
+    space: Space, value: Any, owner: str, found: RandomPlay, root: str, path: Path = ()
+) -> None:
+    if isinstance(space, Dict) and isinstance(value, Mapping):
+        given = list(value)
+    elif isinstance(space, Tuple) and isinstance(value, tuple | list):
+        given = list(range(len(value)))
+    else:
+        return
+    declared = dict(children(space))
+    for key in given:
+        if key in declared:
+            _check_keys(declared[key], value[key], owner, found, root, (*path, key))
+        else:
+            found.note(owner, path_name(root, (*path, key)), "keys", "the space has no such part.")
+
+
+def _check_numbers(part: Field, array: np.ndarray, owner: str, found: RandomPlay) -> None:
+    """`array` may have more axes in front."""
+    space = part.space
+    low: Any
+    high: Any
+    if not np.isfinite(array).all():
+        return found.refuse(owner, not_finite(part.name, array))
+    if isinstance(space, Box):
+        low, high, kind = space.low, space.high, "bounds"
+        array = array.astype(space.dtype) if space.dtype.kind == "f" else array
+    elif hasattr(space, "start"):
+        sizes = space.n if isinstance(space, Discrete) else space.nvec
+        low, high, kind = space.start, space.start + sizes - 1, "choices"
+    else:
+        low, high, kind = 0, 1, "bounds"
+    if (outside := (array < low) | (array > high)).any():
+        value, low, high = (np.broadcast_to(x, array.shape)[outside][0] for x in (array, low, high))
+        problem = f"the space declares {low:g} to {high:g}, but got {value:g}."
+        found.note(owner, part.name, kind, problem)
+
+
+def _play_task(source: EnvSource, device: torch.device, found: RandomPlay) -> Steps:
+    """Check each step of a batched environment."""
+    spec, generator = source.spec, torch.Generator(device).manual_seed(0)
+    players = {name: RandomPlayer(group, False).to(device) for name, group in spec.groups.items()}
+    with closing(source.open(TASK_ENVS, 0, state=True)) as env:
+        view = env.reset(0)
+        while True:
+            for name, slots in view.groups.items():
+                owner, group = f"group {name!r}", spec.groups[name]
+                _check_rows(
+                    group.observation_space, slots.observation, slots.observed, owner, found
+                )
+                _check_masks(group.action_space, slots, owner, found)
+            if spec.state_space is not None:
+                everywhere = torch.ones_like(view.first)
+                _check_rows(spec.state_space, view.state, everywhere, "", found, "state")
+            live = {name: slots.live.clone() for name, slots in view.groups.items()}
+            moves = {k: p.step(view.groups[k], ActorState(), generator) for k, p in players.items()}
+            step = env.step({name: move.action for name, move in moves.items()})
+            found.steps += 1
+            check_step(step, spec, TASK_ENVS, device, f"step {found.steps}")
+            for name, outcome in step.outcomes.items():
+                if not np.isfinite(paid := outcome.reward[live[name]].cpu().numpy()).all():
+                    found.refuse(f"group {name!r}", not_finite("reward", paid))
+            view = step.view
+            yield int(view.first.sum())
+
+
+def _check_rows(
+    space: Space, tree: Tree, rows: Any, owner: str, found: RandomPlay, root: str = "observation"
+) -> None:
+    _check_keys(space, tree, owner, found, root)
+    for part in fields(space, root):
+        _check_numbers(part, tree_get(tree, part.path)[rows].detach().cpu().numpy(), owner, found)
+
+
+def _check_masks(space: Space, slots: Slots, owner: str, found: RandomPlay) -> None:
+    reader = MaskReader(space)
+    try:
+        for mask in () if slots.action_mask is None else slots.action_mask[slots.acting].cpu():
+            reader.check_legal(mask.numpy())
+    except SpaceError as error:
+        found.refuse(owner, error)

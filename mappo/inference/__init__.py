@@ -1,0 +1,1 @@
+"""Playing with a trained policy: evaluation, fixed players, export and video."""

@@ -1,0 +1,108 @@
+"""Groups that are not trained: random, scripted, or played by an earlier run."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from mappo.adapters.native import native_values, stack_values
+from mappo.config.keys import ModelConfig
+from mappo.errors import UsageError
+from mappo.models.distribution import Distribution
+from mappo.models.players import ActorState, Player, PolicyStep
+from mappo.models.random_player import RandomPlayer
+from mappo.models.slot_mapping import SlotMapping
+from mappo.policy import Policy
+from mappo.spec import EnvSpec, GroupSpec, Slots
+from mappo.system.imports import load_object
+from mappo.trees import Tree, tree_map
+
+
+def fixed_players(
+    spec: EnvSpec, fixed: Mapping[str, str], config: ModelConfig, device: torch.device, trust: bool
+) -> dict[str, Player]:
+    players: dict[str, Player] = {}
+    for name, how in fixed.items():
+        group, normalize = spec.groups[name], config.normalize_observations
+        if how.lower() == "random":
+            players[name] = RandomPlayer(group, normalize)
+        elif ":" in how and not os.path.exists(os.path.expanduser(how)):
+            players[name] = ScriptedPlayer(group, normalize, load_object(how))
+        elif os.path.exists(os.path.expanduser(how)):
+            policy = Policy.load(how, device=device, trust=trust)
+            players[name] = EarlierRun(group, normalize, policy.actor_for(group))
+        else:
+            raise UsageError(
+                f"fixed.{name}={how}: there is no such run. Give random, a run folder, or "
+                "module:callable."
+            )
+    return players
+
+
+class ScriptedPlayer(Player):
+    """`script(observation)` gives an action. It may also take `agent` and `action_mask`."""
+
+    def __init__(self, group: GroupSpec, normalize: bool, script: Callable[..., Any]) -> None:
+        super().__init__(group, normalize)
+        if not callable(script) or isinstance(script, type):
+            raise UsageError(f"A fixed group needs a function of the observation, not {script!r}.")
+        self._script = script
+        self._extras = {"agent", "action_mask"} & set(inspect.signature(script).parameters)
+
+    def step(
+        self, slots: Slots, state: ActorState, generator: torch.Generator | None
+    ) -> PolicyStep:
+        codec, acting = self.codec, slots.acting
+        logits = torch.zeros(*acting.shape, codec.width, device=acting.device)
+        log_std = logits.new_zeros(codec.means) if codec.means else None
+        action = codec.to_space(Distribution(logits, None, codec.runs, log_std).mode())
+        if acting.any():
+            action = tree_map(
+                lambda idle, chosen: idle.index_put((acting,), chosen.to(idle)),
+                action,
+                self._choose(slots),
+            )
+        return PolicyStep(self.preprocess(slots), action, state)
+
+    def _choose(self, slots: Slots) -> Tree:
+        space, acting = self.group.action_space, slots.acting
+        seen = tree_map(lambda x: x[acting], slots.observation)
+        observations = native_values(self.group.observation_space, seen)
+        agents = [self.group.agents[slot] for slot in acting.nonzero()[:, 1].tolist()]
+        masks = None if slots.action_mask is None else slots.action_mask[acting].cpu().numpy()
+        chosen = []
+        for row, (observation, agent) in enumerate(zip(observations, agents, strict=True)):
+            extras = {"agent": agent, "action_mask": None if masks is None else masks[row]}
+            chosen.append(self._script(observation, **{k: extras[k] for k in self._extras}))
+        try:
+            tree = stack_values(space, chosen)
+        except UsageError as error:
+            raise UsageError(
+                f"The script of a fixed group must return one {space}. {error}"
+            ) from None
+        for agent, action, checked in zip(agents, chosen, native_values(space, tree), strict=True):
+            if not space.contains(checked):
+                raise UsageError(
+                    f"The script for agent {agent!r} returned {action!r}. Return an action in "
+                    f"{space}."
+                )
+        return tree
+
+
+class EarlierRun(Player):
+    """Samples from a saved policy, with that policy's own normalisers and memory."""
+
+    def __init__(self, group: GroupSpec, normalize: bool, mapping: SlotMapping) -> None:
+        super().__init__(group, normalize)
+        self._mapping = mapping  # not a module, so its weights stay out of this run's
+
+    def initial_state(self, batch: int) -> ActorState:
+        return self._mapping.initial_state(batch)
+
+    def step(
+        self, slots: Slots, state: ActorState, generator: torch.Generator | None
+    ) -> PolicyStep:
+        move = self._mapping.step(slots, state, generator)
+        return PolicyStep(self.preprocess(slots), move.action, move.state)

@@ -1,0 +1,172 @@
+"""One greedy step of a trained policy as a function of named tensors, fit to be exported."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mappo.models.actor import Actor
+from mappo.models.checks.shapes import random_tree
+from mappo.models.copies import copied
+from mappo.models.inputs import Inputs
+from mappo.models.players import ActorState, GroupPolicy, call_model
+from mappo.spec import Slots
+from mappo.trees import Path, Tree, tree_items, tree_map
+
+STATE = ("memory", "previous_action")  # what comes out as next_*, to go in again
+ABOUT = {
+    "observation": "as the environment gives it",
+    "action_mask": "true where a choice is legal; the action's discrete parts end to end",
+    "agent": "the agent's place in `agents`",
+    "first": "true at the first step of a life, which starts the state afresh",
+    "memory": "the last step's next_memory; zeros at first",
+    "previous_action": "the last step's next_previous_action; zeros at first",
+    "previous_reward": "the agent's reward since it last acted",
+    "action": "the greedy action, in the action space's own values",
+    "next_memory": "the next step's memory",
+    "next_previous_action": "the next step's previous_action",
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output."""
+
+    name: str
+    path: Path  # inside the observation, the action or the memory
+    shape: tuple[int, ...]  # after the batch axis
+    dtype: torch.dtype
+    about: str
+
+
+class GreedyActor(nn.Module):
+    """Maps a list of tensors, as in `inputs`, to one as in `outputs`, by `GroupPolicy.step`.
+
+    A row of the batch is one agent. If the actor needs its agents together, a row is the whole
+    group, and every tensor is `[batch, A, ...]`.
+    """
+
+    def __init__(self, policy: GroupPolicy) -> None:
+        super().__init__()
+        self.group = policy.group
+        self.policy = policy = copied(policy).cpu().eval()
+        self.single_agents = _acts_alone(policy)
+        self._takes_first = not isinstance(policy.actor, Actor)  # which may read it for anything
+        self._fresh = policy.initial_state(1)
+        self._takes_agent = self.single_agents and policy.agent_id
+        if self.single_agents:
+            self._fresh = tree_map(lambda x: x[:, :1], self._fresh)
+        if self._takes_agent:
+            policy.actor, policy.agent_id = _ToldItsAgent(policy.actor), False
+        policy.reads_tree = False  # every row is observed, so none needs blanking
+
+        self._layout = self._example(1)
+        self.inputs = _ports(self._layout)
+        with torch.no_grad():
+            self.outputs = _ports(self._step(self._layout))
+        names = {port.name for port in self.outputs}
+        self.feedback = {f"next_{x.name}": x.name for x in self.inputs if f"next_{x.name}" in names}
+        self.eval()
+
+    def example(self, batch: int) -> list[Tensor]:
+        return [x for _, x in tree_items(self._example(batch))]
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        remaining = iter(tensors)
+        given = tree_map(lambda _: next(remaining), self._layout)
+        return [x for _, x in tree_items(self._step(given))]
+
+    def _step(self, given: dict[str, Tree]) -> dict[str, Tree]:
+        if self.single_agents:
+            given = tree_map(lambda x: x[:, None], given)
+        first = given["first"]
+        if first is None:
+            axes = next(tree_items(given["observation"]))[1].shape[:2]
+            first = torch.zeros(axes, dtype=torch.bool)
+
+        def afresh(fresh: Tensor, carried: Tensor) -> Tensor:
+            return torch.where(first[(..., *[None] * (carried.ndim - 2))], fresh, carried)
+
+        memory = tree_map(afresh, self._fresh.memory, given["memory"])
+        if self._takes_agent:
+            one_hot = given["agent"][..., None] == torch.arange(len(self.group.agents))
+            memory = {"agent_id": one_hot.float(), "memory": memory}
+        move = self.policy.step(
+            Slots.everyone(given["observation"], first, given["action_mask"]),
+            ActorState(memory, given["previous_action"], given["previous_reward"]),
+            None,
+        )
+        results = {"action": move.action} | {f"next_{k}": getattr(move.state, k) for k in STATE}
+        return tree_map(lambda x: x[:, 0], results) if self.single_agents else results
+
+    def _example(self, batch: int) -> dict[str, Tree]:
+        """Random inputs by their kind, with None for each kind that this actor does not take."""
+        rng, slots = np.random.default_rng(batch), len(self.group.agents)
+        axes = (batch,) if self.single_agents else (batch, slots)
+
+        def like(fresh: Tensor) -> Tensor:
+            return torch.tensor(rng.uniform(-1, 1, axes + fresh.shape[2:])).to(fresh.dtype)
+
+        state = tree_map(like, self._fresh)
+        takes_first = self._takes_first or any(tree_items(state))
+        mask = torch.tensor(rng.random((*axes, self.policy.codec.logits)) < 0.8)
+        return {
+            "observation": random_tree(self.group.observation_space, axes, rng),
+            "action_mask": mask if self.group.masked else None,
+            "agent": torch.arange(batch) % slots if self._takes_agent else None,
+            "first": torch.tensor(rng.random(axes) < 0.5) if takes_first else None,
+            **vars(state),
+        }
+
+
+class _ToldItsAgent(nn.Module):
+    """An actor whose agent id comes beside its memory, since a lone row's place cannot tell it."""
+
+    def __init__(self, actor: nn.Module) -> None:
+        super().__init__()
+        self.actor = actor
+
+    def forward(self, inputs: Inputs, carried: dict[str, Tree]) -> tuple[Tensor, Tree]:
+        inputs = replace(inputs, agent_id=carried["agent_id"][None])
+        return call_model(self.actor, inputs, carried["memory"])
+
+
+@torch.no_grad()
+def _acts_alone(policy: GroupPolicy) -> bool:
+    """Whether the actor gives each agent, on a row of its own, what it gives it in its group."""
+    axes, rng = (2, len(policy.group.agents)), np.random.default_rng(0)
+    fresh = state = policy.initial_state(axes[0])
+    for first in (True, False):
+        observation = random_tree(policy.group.observation_space, axes, rng)
+        mask = torch.ones(*axes, policy.codec.logits, dtype=torch.bool)
+        slots = Slots.everyone(
+            observation, torch.full(axes, first), mask if policy.group.masked else None
+        )
+        move = policy.step(slots, state, None)
+        state = move.state
+
+    inputs, memory = policy.with_agent_id(move.inputs), state.memory
+    together, _ = call_model(policy.actor, inputs, tree_map(torch.clone, memory))
+    try:
+        alone, _ = call_model(
+            policy.actor,
+            tree_map(lambda x: x.flatten(1, 2)[:, :, None], inputs),
+            tree_map(lambda x: x.flatten(0, 1)[:, None], memory),
+        )
+        error = (alone.reshape(together.shape) - together).abs().max()
+    except Exception:  # whatever a model raises when it counts on the size of its group
+        return False
+    starts_alike = all((x == x[:, :1]).all() for _, x in tree_items(fresh))
+    return starts_alike and bool(error <= 1e-4 * together.abs().max())
+
+
+def _ports(tensors: dict[str, Any]) -> list[Port]:
+    ports: dict[str, Port] = {}
+    for path, x in tree_items(tensors):
+        name = ".".join(map(str, path))
+        while name in ports:  # a key may hold a dot
+            name += "_"
+        ports[name] = Port(name, path[1:], tuple(x.shape[1:]), x.dtype, ABOUT[path[0]])
+    return list(ports.values())

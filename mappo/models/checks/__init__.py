@@ -1,0 +1,1 @@
+"""Checks that a user's model gets before training."""

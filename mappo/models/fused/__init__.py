@@ -1,0 +1,1 @@
+"""Hand-written backward passes. Each has a plain version that `replay=off` runs."""

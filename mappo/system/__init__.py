@@ -1,0 +1,1 @@
+"""The process and its machine: CPUs, threads, signals, ranks and import strings."""

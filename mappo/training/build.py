@@ -1,0 +1,83 @@
+"""From a config to the parts of a run. Nothing is written, and all bad input is refused here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+
+from mappo.adapters.source import EnvSource, open_source
+from mappo.config import Config
+from mappo.errors import UsageError
+from mappo.inference.fixed import fixed_players
+from mappo.models.checks.behaviour import check_models
+from mappo.models.networks import Networks, OwnModels
+from mappo.system.imports import load_object, object_name
+from mappo.system.ranks import ALONE, Ranks
+from mappo.training.plan import Plan, make_plan, resolve_device
+
+STREAMS = ("weights", "environment", "sampling", "evaluation")
+
+
+@dataclass(frozen=True)
+class RunParts:
+    source: EnvSource
+    plan: Plan
+    own: OwnModels
+    networks: Networks
+    device: torch.device
+
+    @property
+    def policy_code(self) -> dict[str, str]:
+        """The import strings of the user's own encoder and actor, for a policy's file."""
+        return {
+            role: getattr(self.plan.config.model, role) or object_name(maker)
+            for role in ("encoder", "actor")
+            if (maker := getattr(self.own, role)) is not None
+        }
+
+
+def build_parts(
+    config: Config, env: Callable[..., Any] | None, own: OwnModels, ranks: Ranks = ALONE
+) -> RunParts:
+    if env is None and config.env.id is None:
+        raise UsageError("No environment was given. Set env.id, or pass env= to the Trainer.")
+    config = _without_overruled_code(config, env, own)
+    own = _with_named_models(own, config)
+    device = resolve_device(config.device)
+    source = open_source(config.env, env, device)
+    plan = ranks.gather(make_plan(config, source, device, own))[0]
+    config = plan.config
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(stream_seed(plan.seed, "weights"))
+        fixed = fixed_players(plan.spec, config.fixed, config.model, device, config.trust)
+        networks = Networks(plan.spec, config.model, config.critic, own, fixed)
+        if own:
+            check_models(networks, own)
+    for tensor in networks.state_dict().values():  # a user's model may not draw from our seed
+        ranks.copy_first(tensor)
+    return RunParts(source, plan, own, networks.to(device), device)
+
+
+def stream_seed(seed: int, stream: str, *more: int) -> int:
+    """An independent seed for each use of the run's one seed."""
+    return int(np.random.SeedSequence([seed, STREAMS.index(stream), *more]).generate_state(1)[0])
+
+
+def _without_overruled_code(
+    config: Config, env: Callable[..., Any] | None, own: OwnModels
+) -> Config:
+    """What is given in code wins. The run must not store, and sign, a name that it never used."""
+    changes: dict[str, Any] = {f"model.{k}": None for k, x in vars(own).items() if x is not None}
+    if env is not None:
+        changes |= {"env.id": None, "env.kwargs": config.env.kwargs}
+    return config.replace(changes)
+
+
+def _with_named_models(own: OwnModels, config: Config) -> OwnModels:
+    makers = {}
+    for role in (field.name for field in fields(own)):
+        given, name = getattr(own, role), getattr(config.model, role)
+        makers[role] = load_object(name) if name else given
+    return OwnModels(**makers)

@@ -1,0 +1,231 @@
+"""What each `auto` in a config becomes for one environment, and why."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import psutil
+import torch
+
+from mappo.adapters.source import EnvSource
+from mappo.algorithm.schedules import ENTROPY, ENTROPY_WITH_TURNS
+from mappo.config import Config
+from mappo.errors import UsageError
+from mappo.groups import as_globs, assign_groups, single_out
+from mappo.models.features import is_grid
+from mappo.models.networks import OwnModels
+from mappo.spaces import flat_width, leaves, nbytes
+from mappo.spec import EnvSpec
+from mappo.system.cpus import cpu_allowance
+
+FEW_AGENTS = 8  # up to here each slot may have weights of its own
+AUTO_AGENT_STEPS = 1 << 16  # per update
+TARGET_BYTES = 96  # per agent step, for advantages, targets and episode totals
+AUTO_BYTES = 1 << 30  # per rollout
+BLOCK_BYTES = {"cpu": 1 << 27, "cuda": 1 << 32}  # of activations per backward pass
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with no `auto` left
+    spec: EnvSpec  # in the config's groups, and with a state only if the critic reads it
+    reasons: dict[str, str]  # by key, for each `auto`
+    envs: int
+    length: int
+    workers: int
+    block_steps: int
+    threads: int
+    seed: int
+    rollout_bytes: int
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(
+            f"device={name}, but torch {torch.__version__} sees {torch.cuda.device_count()} CUDA "
+            "devices. Use device=cpu, or install a CUDA build of torch."
+        )
+    return device
+
+
+def make_plan(config: Config, source: EnvSource, device: torch.device, own: OwnModels) -> Plan:
+    grouped = assign_groups(source.spec, config.groups)
+    spec = single_out(grouped, config.fixed)
+    if not set(spec.groups) - set(config.fixed):
+        raise UsageError(
+            "Every group is fixed, so there is nothing to train. Leave one out of `fixed`, or fix "
+            "a single agent by its name."
+        )
+    repeats = source.state_repeats and not own  # a model of the user's may count on the state
+    chosen = _critic(config, spec, repeats) | _agent_id(config, spec, own.actor is not None)
+    if config.ppo.entropy == "auto":
+        turns = ENTROPY_WITH_TURNS, "agents take turns, and self-play must keep exploring"
+        chosen["ppo.entropy"] = turns if source.turn_based else (ENTROPY, "agents act at once")
+    if isinstance(config.groups, str):
+        rule = {"auto": "the same spaces, and the same name apart from a number"}
+        rule |= {"shared": "the same spaces", "separate": "one agent each"}
+        chosen["groups"] = as_globs(grouped), rule[config.groups]
+    config = config.replace({key: value for key, (value, _) in chosen.items()})
+    if config.critic.input != "state":
+        spec = EnvSpec(spec.groups)
+
+    stored, working = _bytes_per_step(config, spec)
+    envs, length = _rollout_size(config, spec, source.batched, stored, _free_bytes(device))
+    if source.batched and config.rollout.workers not in ("auto", 0):
+        raise UsageError(
+            "rollout.workers is for Python environments. This one is batched: drop it."
+        )
+    numbers = {
+        "rollout.envs": envs,
+        "rollout.length": length,
+        "rollout.workers": min(envs, _or(config.rollout.workers, source.auto_workers(envs))),
+        "ppo.block_steps": _or(config.ppo.block_steps, max(1, BLOCK_BYTES[device.type] // working)),
+        "threads": _or(config.threads, _auto_threads()),
+        "seed": _or(config.seed, secrets.randbelow(1_000_000)),
+    }
+    horizon = config.schedule_steps or config.steps
+    config = config.replace(numbers, {"device": str(device), "schedule_steps": horizon})
+    reasons = {key: reason for key, (_, reason) in chosen.items()}
+    sizes = {key.rpartition(".")[2]: value for key, value in numbers.items()}
+    return Plan(config, spec, reasons, rollout_bytes=stored * envs * length, **sizes)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+def _or(value: Any, automatic: int) -> int:
+    return automatic if value == "auto" else value
+
+
+def _auto_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    return max(1, min(8, cpu_allowance() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+
+
+def _critic(config: Config, spec: EnvSpec, repeats: bool) -> dict[str, tuple[Any, str]]:
+    keys, chosen = config.critic, dict[str, tuple[Any, str]]()
+    agents = sum(len(group.agents) for group in spec.groups.values())
+    joint = sum(len(g.agents) * flat_width(g.observation_space) for g in spec.groups.values())
+    state = None if spec.state_space is None else flat_width(spec.state_space)
+    if keys.input == "state" and state is None:
+        raise UsageError(
+            "critic.input=state, but this environment has no working state(). Give it one, or use "
+            "critic.input=observations."
+        )
+    kind = keys.input
+    if kind == "auto":
+        if keys.pool in ("mean", "attention"):
+            chosen["critic.input"] = "observations", "critic.pool asks for them"
+        elif repeats and agents > 1:
+            chosen["critic.input"] = "observations", "the state() only repeats them"
+        elif state is not None and (agents <= FEW_AGENTS or state != joint):
+            chosen["critic.input"] = "state", "the environment has a state()"
+        elif state is not None:
+            chosen["critic.input"] = "observations", "the state() grows with the number of agents"
+        elif agents == 1:
+            chosen["critic.input"] = "local", "there is one agent"
+        else:
+            chosen["critic.input"] = "observations", "the environment has no state()"
+        kind = chosen["critic.input"][0]
+    if keys.pool == "auto":
+        many = agents > FEW_AGENTS and kind != "local"
+        chosen["critic.pool"] = "mean" if many else "none", f"there are {agents} agents"
+    pooled = chosen.get("critic.pool", (keys.pool,))[0] != "none"
+    if keys.own_observation == "auto":
+        lacking = pooled or kind == "local" or (kind == "state" and state != joint)
+        why = "nothing else tells what it sees" if lacking else "the joint input holds it"
+        chosen["critic.own_observation"] = lacking, why
+    elif not keys.own_observation and (pooled or kind == "local"):
+        raise UsageError(
+            "critic.own_observation=false leaves a pooled or local critic no way to tell agents "
+            "apart. Drop it, or use critic.pool=none with a joint critic.input."
+        )
+    return chosen
+
+
+def _agent_id(config: Config, spec: EnvSpec, own_actor: bool) -> dict[str, tuple[Any, str]]:
+    groups = [group for name, group in spec.groups.items() if name not in config.fixed]
+    anonymous = any(group.anonymous for group in groups)
+    if config.model.agent_id is True and anonymous:
+        raise UsageError(
+            "model.agent_id needs known agents, and these take any free slot. Drop it."
+        )
+    if config.model.agent_id != "auto":
+        return {}
+    largest = max(len(group.agents) for group in groups)
+    wanted = 1 < largest <= FEW_AGENTS and not anonymous and not own_actor
+    why = f"the largest group has {largest} slot{'s' * (largest > 1)}"
+    if anonymous or own_actor:
+        why = "agents take any free slot" if anonymous else "the actor is your own"
+    return {"model.agent_id": (wanted, why)}
+
+
+def _bytes_per_step(config: Config, spec: EnvSpec) -> tuple[int, int]:
+    """Estimates for one environment step: its storage, and its activations in the update."""
+    model = config.model
+    memory = {"none": 0, "gru": 1, "lstm": 2}[model.memory] * model.memory_size
+    network = 4 * (3 * sum(model.hidden) + 16 * memory)
+    spaces = [(len(g.agents), g.observation_space) for g in spec.groups.values()]
+    stored, working = 4 * memory // model.chunk, 0
+    for count, space in [
+        *spaces,
+        *([(1, spec.state_space)] if spec.state_space is not None else []),
+    ]:
+        vector = sum(leaf.flat_width for leaf in leaves(space) if not is_grid(leaf))
+        grids = sum(prod(leaf.shape) for leaf in leaves(space) if is_grid(leaf))
+        stored += count * (nbytes(space) + 4 * vector)
+        working += count * (8 * vector + 16 * grids + 16_000 * (grids > 0) + network)
+    for group in spec.groups.values():
+        outputs = flat_width(group.action_space)
+        copies = model.previous_action + config.critic.actions + (config.ppo.kl_penalty > 0)
+        per_slot = 36 + 2 * nbytes(group.action_space) + outputs * (group.masked + 4 * copies)
+        stored += len(group.agents) * (per_slot + 4 * memory // model.chunk)
+        working += len(group.agents) * 32 * outputs
+    return stored, working
+
+
+def _rollout_size(
+    config: Config, spec: EnvSpec, batched: bool, step_bytes: int, free: int
+) -> tuple[int, int]:
+    keys = config.rollout
+    envs, length = _or(keys.envs, 128 if batched else 32), _or(keys.length, 32 if batched else 64)
+    if keys.length == "auto" and keys.envs != "auto":  # fewer environments take longer rollouts
+        length = max(length, min(512, 1024 // envs))
+    agents = sum(len(group.agents) for group in spec.groups.values())
+    most = min(min(AUTO_BYTES, free // 4) // step_bytes, AUTO_AGENT_STEPS // agents)
+    for fewest_envs, shortest in ((4, 64), (4, 16), (1, 2)):
+        while keys.envs == "auto" and envs * length > most and envs > fewest_envs:
+            envs //= 2
+        while keys.length == "auto" and envs * length > most and length > shortest:
+            length //= 2
+    if (needed := envs * length * (step_bytes + TARGET_BYTES * agents)) > 0.8 * free:
+        raise UsageError(
+            f"A rollout of {envs:,} environments x {length:,} steps needs {size_text(needed)}, and "
+            f"{size_text(free)} is free. Lower rollout.envs or rollout.length."
+        )
+    return envs, length
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        try:  # a container may have less than its machine
+            with open(limit) as file:
+                free = min(free, max(0, int(file.read()) - psutil.Process().memory_info().rss))
+        except (OSError, ValueError):
+            continue
+    return free

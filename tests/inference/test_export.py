@@ -1,0 +1,146 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium.spaces import Box, Discrete, MultiBinary, Tuple
+from torch import nn
+
+from mappo import GroupSpec, UsageError
+from mappo.cli import main
+from mappo.inference.export import export_onnx
+from mappo.trees import tree_get
+from tests.inference.games import Encoder, Hybrid, Talking, lively_policy
+
+AGENTS = Hybrid.possible_agents
+
+
+class Deployed:
+    """Runs an exported actor from its JSON alone, as a deployer would."""
+
+    def __init__(self, file):
+        self.about = json.loads(Path(file).with_suffix(".json").read_text())
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.session, self.state = onnxruntime.InferenceSession(str(file), options), {}
+
+    def act(self, observations, **others):
+        feed = {}
+        for port in self.about["inputs"]:
+            name, shape = port["name"], (-1, *port["shape"][1:])
+            if name.startswith("observation"):
+                value = [tree_get(seen, port["path"]) for seen in observations]
+            else:
+                blank = np.zeros((len(next(iter(feed.values()))), *shape[1:]))
+                value = (self.state | others).get(name, blank)
+            feed[name] = np.array(value, port["dtype"]).reshape(shape)
+        names = [port["name"] for port in self.about["outputs"]]
+        results = dict(zip(names, self.session.run(names, feed), strict=True))
+        self.state = {into: results[out] for out, into in self.about["feedback"].items()}
+        return results
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    group = GroupSpec(AGENTS, Hybrid.sees, Hybrid.does, masked=True)
+    extras = {"agent_id": True, "previous_action": True, "previous_reward": True}
+    policy = lively_policy({"scout": group}, memory="gru", layer_norm=True, **extras)
+    return policy, export_onnx(policy, tmp_path_factory.mktemp("onnx"))["scout"]
+
+
+@pytest.mark.parametrize("batch", [1, 7])
+def test_onnxruntime_plays_whole_episodes_as_the_policy_does(hybrid, batch):
+    policy, file = hybrid
+    rows = [(env, AGENTS[(env + 1) % 3]) for env in range(batch)]  # one agent of each environment
+    played = {row: [] for row in rows}
+    for index, agent in rows:
+        env = Hybrid()
+        for episode in range(2):
+            seen, rewards = env.reset(seed=10 * index + episode)[0], {}
+            policy.reset()
+            while env.agents:
+                actions = policy.act(seen, rewards=rewards)
+                step = (seen[agent], rewards.get(agent, 0), env.t == 0, actions[agent])
+                played[index, agent].append(step)
+                seen, rewards, *_ = env.step(actions)
+
+    deployed, fired = Deployed(file), set()
+    for step in zip(*played.values(), strict=True):
+        seen, rewards, first, wanted = zip(*step, strict=True)
+        results = deployed.act(
+            seen,
+            action_mask=[x["action_mask"] for x in seen],
+            agent=[AGENTS.index(agent) for _, agent in rows],
+            first=first,
+            previous_reward=rewards,
+        )
+        for key, space in Hybrid.does.items():
+            assert results[f"action.{key}"].dtype == space.dtype
+            np.testing.assert_allclose(
+                results[f"action.{key}"], [x[key] for x in wanted], atol=1e-3
+            )
+        fired |= set(results["action.fire"].tolist())
+    assert len(fired) > 2
+
+
+def test_the_graph_names_its_batch_axis_and_none_of_the_authors_folders(hybrid):
+    deployed = Deployed(hybrid[1])
+    declared = [(port["name"], port["shape"]) for port in deployed.about["inputs"]]
+    assert [(x.name, x.shape) for x in deployed.session.get_inputs()] == declared
+    assert deployed.about["agents"] == list(AGENTS)
+    assert b"players.py" not in hybrid[1].read_bytes()
+
+
+GRID = Tuple([Box(0, 255, (10, 9, 2), np.uint8), Box(0, 1, (3, 3, 2), np.int8)])
+CASES = {
+    "grids and an LSTM": (GRID, MultiBinary(6), {"memory": "lstm"}, "agent"),
+    "own encoder": (Tuple([Discrete(3), Box(-1, 1, ())]), Box(-9, 9, (2, 2), np.float64),
+                    {"encoder": Encoder}, "agent"),
+    "an actor that mixes agents": (Box(-1, 1, (4,)), Box(-9, 9, (2,)), {"actor": Talking}, "group"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_command_exports(case, capsys):
+    sees, does, model, row = CASES[case]
+    policy = lively_policy({"scout": GroupSpec(AGENTS, sees, does)}, **model)
+    policy.save("saved")
+    assert main(["export", "saved", "out/onnx", "--trust"]) == 0
+    assert f"is one {row}" in capsys.readouterr().out
+
+    deployed = Deployed("out/onnx/scout.onnx")
+    sees.seed(0)
+    for step in range(4):
+        seen = {agent: sees.sample() for agent in AGENTS}
+        wanted = np.stack(list(policy.act(seen).values()))
+        got = deployed.act(seen.values(), first=[step == 0] * 3)["action"]
+        np.testing.assert_allclose(got[0] if row == "group" else got, wanted, atol=1e-3)
+
+
+class Branching(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, observation):
+        return observation if observation.sum() > 0 else -observation
+
+
+def test_a_model_that_cannot_be_traced_is_explained_and_leaves_no_file():
+    group = GroupSpec(AGENTS, Box(-1, 1, (2,)), Discrete(2))
+    with pytest.raises(UsageError, match=r"(?s)group 'scout' cannot be exported.*no branch"):
+        export_onnx(lively_policy({"scout": group}, encoder=Branching), "out")
+    assert not list(Path("out").iterdir())
+
+
+def test_model_code_needs_trust(capsys):
+    group = GroupSpec(AGENTS, Box(-1, 1, (2,)), Discrete(2))
+    lively_policy({"scout": group}, encoder=Encoder).save("saved")
+    assert main(["export", "saved", "out"]) == 2
+    assert "--trust" in capsys.readouterr().err
+
+
+def test_a_missing_package_gives_the_install_command(monkeypatch, capsys):
+    monkeypatch.setattr("mappo.inference.export.PACKAGES", ("onnx", "not_installed_here"))
+    assert main(["export", "saved", "out"]) == 2
+    assert "pip install not_installed_here" in capsys.readouterr().err

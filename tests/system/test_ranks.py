@@ -1,0 +1,203 @@
+"""Two ranks on the loopback interface, over gloo."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mappo import Callback, Trainer, UsageError
+from mappo.algorithm.schedules import scheduled
+from mappo.cli import main
+from mappo.cli.launch import own_gpu
+from mappo.models.networks import OwnModels
+from mappo.training.build import build_parts
+from mappo.training.loop import Loop
+from mappo.trees import tree_map
+from tests.run.processes import PATIENCE, Process
+from tests.run.run_envs import Mortal
+from tests.run.small_runs import (
+    FAULTY,
+    RECURRENT,
+    TINY,
+    assert_same_run,
+    equal,
+    logged,
+    newest,
+    resume,
+    rows,
+    saved,
+    steps,
+    tiny,
+)
+
+ROOT = Path(__file__).parents[2]
+HALVED = (*TINY, "rollout.envs=2")  # so that two ranks take the steps of one tiny update
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def job(*words, first=None, second=None, second_words=()):
+    """The command on two ranks, with torchrun's variables but nobody to end a rank that hangs."""
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = [
+        Process(main, ["train", *words], RANK="0", **shared, **(first or {})),
+        Process(main, ["train", *words, *second_words], RANK="1", **shared, **(second or {})),
+    ]
+    return [rank.wait() for rank in ranks]
+
+
+def codes(endings):
+    return [ending.code for ending in endings]
+
+
+def join(rank):
+    store = Path("store").resolve().as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+
+
+class Witness(Callback):
+    def on_rollout(self, trainer, rollout):
+        self.start = tree_map(torch.clone, trainer.loop.shared_state())
+        self.rollout = rollout
+
+    def actor_loss(self, batch):
+        self.advantages = batch.advantage[batch.mask]
+        return batch.advantage.new_zeros(())
+
+
+def one_update(rank, words):
+    join(rank)
+    witness = Witness()
+    env = lambda: Mortal(risk=(0.05, 0.5)[rank])  # noqa: E731
+    with Trainer(tiny(*words), env=env, callbacks=witness) as trainer:
+        seen = {"metrics": trainer.step(), "end": trainer.loop.shared_state()}
+    torch.save(seen | vars(witness), f"rank{rank}.pt")
+
+
+@pytest.mark.parametrize("model", [(), RECURRENT], ids=["mlp", "gru"])
+def test_two_ranks_compute_what_one_process_does_on_the_joined_data(model):
+    # Unclipped, so that Adam's first moment after its one step is a tenth of the gradient.
+    words = (*model, "ppo.minibatches=1", "ppo.max_grad_norm=null", "rollout.workers=0")
+    endings = [p.wait() for p in [Process(one_update, rank, words) for rank in (0, 1)]]
+    assert codes(endings) == [0, 0], endings
+    one, other = (torch.load(f"rank{rank}.pt", weights_only=False) for rank in (0, 1))
+    assert len(one["advantages"]) != len(other["advantages"])
+    assert equal(one["start"], other["start"]) and equal(one["end"], other["end"])
+
+    witness = Witness()
+    parts = build_parts(tiny(*words, "rollout.envs=8"), Mortal, OwnModels())
+    loop = Loop(parts, actor_terms=[witness.actor_loss])
+    tree_map(torch.Tensor.copy_, loop.shared_state(), one["start"])
+    joined = tree_map(
+        lambda a, b: torch.cat([a, b], 1) if torch.is_tensor(a) else a,
+        one["rollout"],
+        other["rollout"],
+    )
+    metrics = loop.learner.update(joined, scheduled(loop.config.ppo, 0))
+
+    close = {"rtol": 1e-4, "atol": 1e-6}
+    torch.testing.assert_close(loop.shared_state(), one["end"], **close)
+    advantages = torch.cat([one["advantages"], other["advantages"]]).sort().values
+    torch.testing.assert_close(witness.advantages.sort().values, advantages, **close)
+    for name, value in metrics.items():
+        assert one["metrics"][name] == pytest.approx(value.item(), rel=1e-3, abs=1e-5), name
+    for part in ("learner/", "networks/value_moments.", "networks/players.agent.featurizer."):
+        assert not equal(one["start"], one["end"], part)
+
+
+def test_torchrun_trains_and_only_rank_0_writes_and_prints():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    words = [ROOT / "scripts/train.py", *HALVED, "run_dir=null", "seed=auto"]
+    result = subprocess.run([*launcher, *words], capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Trained 112 steps") == result.stdout.count("112/112") == 1
+    assert os.listdir("runs") == ["spread-1"] and logged("runs/spread-1") == [1, 2, 3, 4]
+    assert len(list(Path("runs").rglob("events.*"))) == 1
+    assert not equal(*newest("runs/spread-1").episodes, "env/position")
+
+
+def test_a_job_resumes_exactly_from_a_timed_and_from_a_last_checkpoint():
+    words = (*HALVED, *RECURRENT, FAULTY, "checkpoint.every_seconds=0")
+    assert codes(job(*words, steps(6), "schedule_steps=112", "run_dir=whole")) == [0, 0]
+
+    first, second = job(*words, second={"FAULT": "SIGKILL:17"})
+    assert (first.code, second.code) == (1, -signal.SIGKILL)
+    assert "lost contact with another rank" in first.err and saved()[-1] == 2
+    for more in ((), (), (steps(6),)):  # the second finds it finished, and must spoil nothing
+        first, second = job("--resume", "run", *more)
+        assert (first.code, second.code, second.out) == (0, 0, "")
+        assert "warning" not in first.err
+    assert_same_run("run", "whole")
+
+
+def test_after_a_failure_or_on_fewer_ranks_episodes_restart(capsys):
+    first, second = job(*HALVED, FAULTY, second={"FAULT": "nan:17"})
+    assert (first.code, second.code) == (1, 1) and saved() == [2]
+    first, second = job("--resume", "run")
+    assert first.code == 0 and "episodes restart" in first.err and "restart" not in second.err
+    assert resume(steps(5)) == 0 and "number of ranks" in capsys.readouterr().err
+
+
+def test_bad_input_on_one_rank_ends_the_other():
+    first, second = job(*HALVED, second_words=["env.kwargs.M=2"])
+    assert (first.code, second.code) == (1, 2) and not Path("run").exists()
+    assert "lost contact" in first.err and "no such setting" in second.err
+
+
+def test_ranks_may_report_different_infos_while_rank_0_evaluates():
+    words = (*HALVED, FAULTY, "eval.every_steps=56", "eval.episodes=1")
+    assert codes(job(*words, first={"INFO": "a"}, second={"INFO": "bb"})) == [0, 0]
+    assert (rows()[-1]["info/a"], rows()[-1]["info/bb"]) == (1, 2) and saved() == [2, 4]
+    assert codes(job(*words, "run_dir=other", second={"INFO": "bb"})) == [0, 0]
+    assert rows("other")[-1]["info/bb"] == 2
+
+
+def stopped_by_rank_1(rank):
+    join(rank)
+    trainer = Trainer(tiny("rollout.envs=2"))
+    for _ in trainer:
+        if rank == 1:
+            trainer.stop()
+
+
+def test_one_rank_stops_them_all():
+    assert codes([p.wait() for p in [Process(stopped_by_rank_1, r) for r in (0, 1)]]) == [0, 0]
+    assert saved() == [2] and all(newest().episodes)
+
+
+def test_each_rank_takes_a_gpu_of_its_own():
+    assert [own_gpu(device, 1, 2) for device in ("cuda", "auto", "cpu")] == [1, 1, None]
+    assert own_gpu("auto", 1, 0) is None
+    with pytest.raises(UsageError, match="every rank on one GPU"):
+        own_gpu("cuda:0", 1, 2)
+    with pytest.raises(UsageError, match="torch sees 1"):
+        own_gpu("auto", 1, 1)
+
+
+def with_an_encoder_of_its_own(rank):
+    join(rank)
+    torch.manual_seed(rank)
+    encoder = torch.nn.Linear(18, 4)
+    trainer = Trainer(tiny("env.id=mappo/spread"), encoder=encoder)
+    torch.save(trainer.networks.state_dict(), f"rank{rank}.pt")
+
+
+def test_ranks_start_from_the_same_weights_whoever_drew_them():
+    endings = [p.wait() for p in [Process(with_an_encoder_of_its_own, r) for r in (0, 1)]]
+    assert codes(endings) == [0, 0], endings
+    assert equal(*(torch.load(f"rank{rank}.pt") for rank in (0, 1)))

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+
+import mappo
+from mappo.models.networks import OwnModels
+from mappo.training.build import build_parts
+from mappo.trees import tree_items
+from tests.adapters.small_envs import Echo
+from tests.algorithm.small_tasks import Churn, Match
+from tests.algorithm.training import StandIn, small_trainer
+
+
+def plan(env, *words):
+    config = mappo.Config(device="cpu").replace(*words)
+    return build_parts(config, env, OwnModels()).plan
+
+
+@pytest.mark.parametrize(
+    ("env", "words", "expected"),
+    [
+        (Churn, [], ("state", "none", True, True)),
+        (Churn, ["critic.pool=mean"], ("observations", "mean", True, True)),
+        (Match, [], ("observations", "none", False, True)),
+        (Match, ["env.kwargs.agents=1"], ("local", "none", True, False)),
+        (Match, ["env.kwargs.agents=9"], ("observations", "mean", True, False)),
+        (None, ["env.id=mappo/spread"], ("state", "none", False, True)),
+        (None, ["env.id=mpe/simple_spread-v4"], ("observations", "none", False, True)),
+        (None, ["env.id=sisl/multiwalker-v10"], ("state", "none", True, True)),
+        (None, ["env.id=mappo/spread", "env.kwargs.N=9"], ("observations", "mean", True, False)),
+    ],
+)
+def test_what_auto_picks_and_that_it_says_why(env, words, expected):
+    made = plan(env, *words)
+    critic = made.config.critic
+    assert (
+        critic.input,
+        critic.pool,
+        critic.own_observation,
+        made.config.model.agent_id,
+    ) == expected
+    assert {"critic.input", "critic.own_observation", "groups"} <= set(made.reasons)
+    assert ": auto" not in made.config.replace("replay=off").to_yaml()
+    assert build_parts(made.config, env, OwnModels()).plan.config == made.config
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["rollout.envs=10000000", "rollout.length=100000"], r"TiB.*Lower rollout\.envs or"),
+        (["critic.input=state"], "no working state"),
+        (["critic.pool=mean", "critic.own_observation=false"], "no way to tell agents apart"),
+        (["rollout.workers=2"], "for Python environments"),
+        (["fixed.agent=random"], "nothing to train"),
+        (["device=cuda:63"], "Use device=cpu"),
+    ],
+)
+def test_what_cannot_work_is_refused(words, message):
+    with pytest.raises(mappo.UsageError, match=message):
+        plan(Match, *words)
+
+
+def test_a_critic_of_the_users_gets_the_state_even_if_that_repeats_the_observations():
+    config = mappo.Config(device="cpu").replace("env.id=mpe/simple_spread-v4")
+    assert build_parts(config, None, OwnModels(critic=StandIn)).plan.config.critic.input == "state"
+
+
+def test_the_default_rollout_shrinks_for_large_observations():
+    usual = plan(Echo)
+    screen = Echo()
+    screen.observation_space = Box(0, 255, (1000, 1000, 3), np.uint8)
+    screen.step = lambda action: (np.zeros((1000, 1000, 3), np.uint8), 0.0, True, False, {})
+    small = plan(lambda: screen)
+    assert small.envs * small.length < usual.envs * usual.length
+    assert 3e6 * small.envs * small.length <= small.rollout_bytes <= 2**30
+
+
+@pytest.mark.parametrize("keys", ["model.memory=none", "model.memory=lstm", "critic.actions=true"])
+def test_the_estimate_of_a_rollouts_size_is_close(keys):
+    trainer = small_trainer(Churn, keys, "rollout.length=20")
+    stored = [x for _, x in tree_items(trainer.loop.collector.rollout) if torch.is_tensor(x)]
+    assert trainer.parts.plan.rollout_bytes == pytest.approx(sum(x.nbytes for x in stored), rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("env", "entropy"), [("mappo/spread", 0.01), ("classic/tictactoe-v3", 0.05)]
+)
+def test_games_with_turns_explore_more(env, entropy):
+    assert plan(None, f"env.id={env}").config.ppo.entropy == entropy
+    assert plan(None, f"env.id={env}", "ppo.entropy=0.2").config.ppo.entropy == 0.2
