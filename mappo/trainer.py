@@ -5,16 +5,20 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from mappo.callbacks import Callback, Hooks
 from mappo.config import Config
 from mappo.errors import MappoWarning, RunError, UsageError
 from mappo.models.copies import copied
-from mappo.models.networks import Maker, OwnModels
+from mappo.models.networks import Maker, OwnModels, require_float32
+from mappo.models.players import GroupPolicy
 from mappo.policy import Policy
 from mappo.run import policy_file
 from mappo.run.checkpoints import Checkpoint, Counters
@@ -22,8 +26,10 @@ from mappo.run.folder import refuse_existing
 from mappo.run.progress import ProgressView
 from mappo.run.recorder import Recorder
 from mappo.run.resume import Origin, reopen
-from mappo.system import signals, threads
+from mappo.system import signals
+from mappo.system.randomness import GLOBAL_STREAMS
 from mappo.system.ranks import Ranks
+from mappo.system.threads import torch_threads
 from mappo.training import restore
 from mappo.training.build import build_parts
 from mappo.training.loop import Loop
@@ -52,7 +58,8 @@ class Trainer:
         if not isinstance(config, Config):
             raise UsageError(f"Trainer takes a Config, such as Config.load({config!r}).")
         refuse_existing(config.run_dir)
-        self._build(Origin(config), env, OwnModels(encoder, actor, critic), callbacks)
+        with GLOBAL_STREAMS:
+            self._build(Origin(config), env, OwnModels(encoder, actor, critic), callbacks)
 
     @classmethod
     def resume(
@@ -75,10 +82,11 @@ class Trainer:
         code = {"env.id": env} | {f"model.{role}": maker for role, maker in vars(own).items()}
         given = [key for key, maker in code.items() if maker is not None]
         trainer = cls.__new__(cls)
-        with reopen(Path(run), overrides, given, trust, Ranks.current()) as origin:
+        with reopen(Path(run), overrides, given, trust, Ranks.current()) as origin, GLOBAL_STREAMS:
             trainer._build(origin, env, own, callbacks)
         return trainer
 
+    @torch.inference_mode(False)
     def _build(
         self, run: Origin, env: Callable[..., Any] | None, own: OwnModels, callbacks: Callbacks
     ) -> None:
@@ -88,23 +96,28 @@ class Trainer:
         self._stop_asked = self._stopped = self._save_asked = self._closed = False
         self.counters = run.checkpoint.counters if run.checkpoint else Counters()
 
-        with threads.torch_threads(1):  # so that the first weights depend on the seed alone
+        with torch_threads(1):  # so that the first weights depend on the seed alone
             self.parts = parts = build_parts(run.config, env, own, self._ranks)
         name = run.config.name or parts.plan.config.env.id or getattr(env, "__name__", "run")
         self.config: Config = parts.plan.config.replace({"name": re.split(r"[/:\\]", name)[-1]})
         self.networks = parts.networks
-        self._policies = {name: self.networks.players[name] for name in self.networks.trained}
-        self._description = policy_file.describe(self._policies, parts.policy_code)
         self._evaluator = PeriodicEvaluation(parts)
         if self.config.eval.video:
             self._evaluator.check_video(self.policy)
 
-        threads.keep_freed_memory()
         terms = [self._hooks.loss_terms(name) for name in ("actor_loss", "critic_loss")]
         self.loop = Loop(parts, self._ranks, self.env_steps, *terms)
+        # A checkpoint with changed layers is loaded once `on_start` has changed them again.
+        self._postponed = (
+            run.checkpoint if run.checkpoint and run.checkpoint.changed_layers else None
+        )
         try:
-            for note in restore.start(self.loop, run.checkpoint):
-                warnings.warn(note, MappoWarning, stacklevel=3)
+            if self._postponed:
+                restore.roll_back(self.loop, self._postponed)
+            elif run.checkpoint:
+                _warn(restore.resume(self.loop, run.checkpoint))
+            else:
+                _warn(restore.begin(self.loop))
         except BaseException:
             self.loop.env.close()
             raise
@@ -126,14 +139,15 @@ class Trainer:
     @property
     def policy(self) -> Policy:
         """A copy of the actors as they are now."""
-        return Policy(copied(self._policies), self.parts.policy_code)
+        return Policy({k: copied(x) for k, x in self._policies().items()}, self.parts.policy_code)
 
     def train(self, progress: bool = True) -> Policy:
         """Train to the end, with a progress bar unless `progress` is false."""
         shown = progress and not self._ranks.rank and not self.finished
         with self._guard(), ProgressView(self.env_steps, self.config.steps, shown) as view:
-            for metrics in self:
-                view.show(metrics)
+            while not self.finished:
+                view.show(self.step())
+            self._finish()
         return self.policy
 
     def __iter__(self) -> Iterator[dict[str, float]]:
@@ -149,10 +163,12 @@ class Trainer:
 
     def step(self) -> dict[str, float]:
         """Collect one rollout, update on it, and return the metrics that were logged."""
-        with self._guard(), threads.torch_threads(self.parts.plan.threads):
+        with self._guard(), torch_threads(self.parts.plan.threads), torch.inference_mode(False):
+            require_float32()
             self._start()
-            before, gif = self.env_steps, None
-            metrics = self._update()
+            began, before, gif = perf_counter(), self.env_steps, None
+            metrics = self.loop.step(partial(self._hooks.call, "on_rollout", self))
+            metrics = self._count(metrics, perf_counter() - began)
             if self._evaluator.due(before, self.env_steps, self.finished) and not self._ranks.rank:
                 scores, gif = self._evaluator.evaluate(self.policy)
                 metrics |= scores
@@ -197,15 +213,19 @@ class Trainer:
             advice = f"Go on with Trainer.resume({str(path)!r})." if path else "Make a new one."
             raise UsageError(f"This trainer is closed. {advice}")
         if path is None:
-            path = self._recorder.open(self.config, self._boundary(gather=True))
+            path = self._recorder.open(self.config, self._postponed or self._boundary(gather=True))
             self.config = self.config.replace({"run_dir": str(path)})
             self._hooks.call("on_start", self)
+        if self._postponed:
+            _warn(restore.resume(self.loop, self._postponed))
+            self._postponed = None
         return path
 
-    def _update(self) -> dict[str, float]:
-        began = perf_counter()
-        metrics = self.loop.step(lambda rollout: self._hooks.call("on_rollout", self, rollout))
-        seconds = perf_counter() - began
+    def _policies(self) -> dict[str, GroupPolicy]:
+        return {name: self.networks.players[name] for name in self.networks.trained}
+
+    def _count(self, metrics: dict[str, float], seconds: float) -> dict[str, float]:
+        """Move the counters on by one update, and add them to its metrics."""
         now = self.counters.after(metrics, self.loop.env_steps, seconds + self._warm_up_seconds)
         self.counters, self._warm_up_seconds = now, 0.0
         metrics["steps_per_second"] = self.loop.steps_per_update / seconds
@@ -217,7 +237,7 @@ class Trainer:
         save, self._stopped = self._ranks.any([save, self._stop_asked], self.parts.device)
         save, self._save_asked = save or self.finished, False
         prefix = "eval/return/" if self.config.eval.every_steps else "return/"
-        scores = [metrics[prefix + name] for name in self._policies if prefix + name in metrics]
+        scores = [metrics[prefix + name] for name in self._policies() if prefix + name in metrics]
         boundary = self._boundary(gather=save)
         with signals.deferred():
             self._recorder.add(metrics, gif, boundary)
@@ -226,7 +246,8 @@ class Trainer:
             self.counters = self._recorder.boundary.counters
 
     def _boundary(self, gather: bool) -> Checkpoint:
-        return restore.snapshot(self.loop, self.counters, self._description, gather)
+        description = policy_file.describe(self._policies(), self.parts.policy_code)
+        return restore.snapshot(self.loop, self.counters, description, gather)
 
     def _finish(self) -> None:
         if not self._closed:
@@ -251,3 +272,8 @@ class Trainer:
                     except RunError as error:  # it must not hide what stopped the run
                         warnings.warn(str(error), MappoWarning, stacklevel=2)
                 raise
+
+
+def _warn(notes: list[str]) -> None:
+    for note in notes:
+        warnings.warn(note, MappoWarning, stacklevel=4)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mappo.spaces import choices
-from mappo.spec import BatchedEnv, EnvSpec, Slots, TimeStep, View
+from mappo.spec import BatchedEnv, EnvSpec, Outcome, Slots, TimeStep, View
 from mappo.trees import Tree, tree_map
 
 
@@ -67,6 +67,28 @@ class _Shuffle:
             )
             for name, (parts, index) in self._plans.items()
         }
+
+
+class EmptySlotRewards:
+    """An environment may leave NaN as the reward of a slot that was empty. Here it becomes 0."""
+
+    def __init__(self, env: BatchedEnv) -> None:
+        self.env, self.spec, self.num_envs = env, env.spec, env.num_envs
+        self.live: dict[str, Tensor] = {}  # [B, A] before the next step
+
+    def reset(self, seed: int) -> View:
+        view = self.env.reset(seed)
+        self.live = {name: slots.live.clone() for name, slots in view.groups.items()}
+        return view
+
+    def step(self, actions: dict[str, Tree]) -> TimeStep:
+        step, outcomes = self.env.step(actions), {}
+        for name, live in self.live.items():
+            x = step.outcomes[name]
+            reward = torch.where(live, x.reward, x.reward.nan_to_num(0, 0, 0))
+            outcomes[name] = Outcome(reward, x.terminated, x.truncated, x.waits)
+            live.copy_(step.view.groups[name].live)
+        return TimeStep(step.view, outcomes, step.final, step.metrics)
 
 
 class TerminalTimeLimits:

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mappo.algorithm.execution import AS_WRITTEN, Replay
 from mappo.algorithm.precision import tensor_cores
-from mappo.algorithm.rollout import Rollout, StepWriter, allocate
+from mappo.algorithm.rollout import Rollout, allocate, store
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks
 from mappo.models.players import ActorState, PolicyStep, initial_memory
-from mappo.replay import Tapes
 from mappo.spec import BatchedEnv, Outcome, TimeStep, View
 from mappo.trees import Tree, tree_items, tree_map
 
+States = dict[str, ActorState]
+
 
 class Collector:
-    """Owns what lasts between rollouts: the current view and the memories."""
+    """Owns what lasts between rollouts: the current view, and the actors' and critic's memory."""
 
     def __init__(
         self,
@@ -26,149 +28,130 @@ class Collector:
         view: View,  # from `env.reset`
         networks: Networks,
         generator: torch.Generator,
+        *,
         length: int,
         chunk: int,
         block_steps: int = 1 << 16,
         keep_outputs: bool = False,
         tf32: bool | None = None,
-        taped: bool = False,
     ) -> None:
         self.env, self.networks, self.generator = env, networks, generator
-        self.view = tree_map(torch.clone, view if networks.state else replace(view, state=None))
         self.length, self.tf32 = length, tf32
-        self.players = {name: networks.players[name] for name in networks.players}
-        self.recalls = {name: p.initial_state(env.num_envs) for name, p in self.players.items()}
+        self.replay: Replay = AS_WRITTEN
+        self.view = tree_map(torch.clone, view if networks.state else replace(view, state=None))
+        self.states = {k: networks.players[k].initial_state(env.num_envs) for k in networks.players}
         self.critic_memory = initial_memory(networks.critic, env.num_envs, view.first.device)
         self.metrics: dict[str, Tensor] = {}  # the environment's own: [sum, count] per rollout
-        self._block = max(1, block_steps // env.num_envs)
-        self._valued = 0  # steps of this rollout that the critic has seen
-        self.rollout = rollout = self._allocate(chunk, keep_outputs)
-        self.tapes = tapes = Tapes([networks], taped)
-        self._act = tapes(self._choose)
-        self._value, self._bootstrap = tapes(self._value_steps), tapes(self._value_view)
-        seen = replace(rollout.inputs, state_features=None)  # made when the critic's turn comes
-        self._write_before = StepWriter((seen, rollout.decisions), keep_time_axis=True)
-        self._write_after = StepWriter((rollout.outcomes, rollout.done), keep_time_axis=False)
+        self._block = max(1, block_steps // env.num_envs)  # steps that the critic takes at once
+        self.rollout = self._allocate(chunk, keep_outputs)
 
     @torch.no_grad()
     def collect(self) -> Rollout:
-        """Fill the rollout. What is carried on goes back into the tensors that it came from."""
-        carried = self.view, self.recalls, self.critic_memory
-        try:
-            self._collect(self.rollout)
-            tree_map(Tensor.copy_, carried, (self.view, self.recalls, self.critic_memory))
-        finally:
-            self.view, self.recalls, self.critic_memory = carried
-        return self.rollout
+        """Step every environment `length` times, and value all that was seen."""
+        rollout, view, states = self.rollout, self.view, self.states
+        seen = replace(rollout.inputs, state_features=None)  # those are made for the critic, later
+        self._begin()
 
-    def _collect(self, rollout: Rollout) -> None:
-        self._valued, self.metrics = 0, {}
-        self.tapes.review()
-        for final_values in rollout.final_values.values():
-            final_values.fill_(nan)  # so that a missing bootstrap cannot pass for a value of 0
         for t in range(self.length):
             if t % rollout.chunk == 0:
-                for name, stored in rollout.actor_memory.items():
-                    _store(stored, t // rollout.chunk, self.recalls[name].memory)
-            moves, to_store = self._act(self.view, self.recalls)
-            self._write_before(t, to_store)
-            step = self.env.step({k: tree_map(torch.clone, m.action) for k, m in moves.items()})
-            self._write_after(t, (step.outcomes, step.view.first))
-            self.recalls = {
-                k: m.state.add_reward(step.outcomes[k].reward) for k, m in moves.items()
-            }
-            if step.final is not None:
-                self._value_final(t, step)
+                memories = {name: state.memory for name, state in states.items()}
+                store(rollout.actor_memory, t // rollout.chunk, memories)
+            chosen = self._act(view, states)
+            store(seen, t, CriticInputs(self._inputs(view, chosen), view.first, view.state))
+            store(rollout.decisions, t, {name: x.decisions for name, x in chosen.items()})
+
+            step = self.env.step({name: x.action for name, x in chosen.items()})
+            store((rollout.outcomes, rollout.done), t, (step.outcomes, step.view.first))
             self._add_metrics(step.metrics)
-            self.view = step.view
-        for name, outcome in rollout.outcomes.items():  # an empty slot may hold anything, even NaN
-            reward, live = outcome.reward, rollout.inputs.groups[name].live
-            reward.copy_(torch.where(live, reward, reward.nan_to_num(0, 0, 0)))
+            view = step.view
+            states = {k: x.state.add_reward(step.outcomes[k].reward) for k, x in chosen.items()}
+            if step.final is not None:
+                store(rollout.final_values, t, self._value_final(t, step, states))
+
         self._value_until(self.length)
-        _store(rollout.values, self.length, self._bootstrap(self.view, *self._memories))
+        store(rollout.values, self.length, self._value_view(view, states))
+        carried = self.view, self.states, self.critic_memory  # a CUDA graph needs them in place
+        tree_map(Tensor.copy_, carried, (view, states, self._memory))
+        return rollout
 
-    def _choose(
-        self, view: View, recalls: dict[str, ActorState]
-    ) -> tuple[dict[str, PolicyStep], Tree]:
-        moves = self._moves(view, recalls)
-        state = tree_map(lambda x: x[None], view.state)
-        seen = CriticInputs(self._inputs(view, moves), view.first[None], state)
-        return moves, (seen, {name: move.decisions for name, move in moves.items()})
+    def _begin(self) -> None:
+        networks = self.networks
+        networks.notice_own_code()
+        players = {name: networks.players[name] for name in networks.players}
+        self._step = {name: self.replay(player.step, player) for name, player in players.items()}
+        self._critic = self.replay(networks.values, networks.critic)
+        # How many steps of this rollout the critic has seen, and its memory after them.
+        self._valued, self._memory = 0, self.critic_memory
+        self.metrics = {}
+        for final_values in self.rollout.final_values.values():
+            final_values.fill_(nan)  # so that a missing bootstrap cannot pass for a value of 0
 
-    def _moves(self, view: View, recalls: dict[str, ActorState]) -> dict[str, PolicyStep]:
+    def _act(self, view: View, states: States) -> dict[str, PolicyStep]:
         with tensor_cores(self.tf32):
             return {
-                name: player.step(view.groups[name], recalls[name], self.generator)
-                for name, player in self.players.items()
+                name: step(view.groups[name], states[name], self.generator)
+                for name, step in self._step.items()
             }
 
-    def _inputs(self, view: View, moves: dict[str, PolicyStep]) -> dict[str, Inputs]:
-        groups = {name: move.inputs for name, move in moves.items()}
+    def _inputs(self, view: View, chosen: dict[str, PolicyStep]) -> dict[str, Inputs]:
+        """What each actor saw, with its action if the critic is to see that."""
+        groups = {name: x.inputs for name, x in chosen.items()}
         if self.networks.sees_actions:
-            for name, move in moves.items():
-                action = self.players[name].codec.encode(move.action, view.groups[name].acting)
-                groups[name] = replace(move.inputs, action=action[None])
+            for name, x in chosen.items():
+                action = self.networks.players[name].codec.encode(
+                    x.action, view.groups[name].acting
+                )
+                groups[name] = replace(x.inputs, action=action[None])
         return groups
 
-    def _values(self, inputs: CriticInputs, memory: Tree) -> tuple[dict[str, Tensor], Tree]:
+    def _values(self, inputs: CriticInputs) -> tuple[dict[str, Tensor], Tree]:
+        """Values in the units of the return, and the critic's memory after these steps."""
         with tensor_cores(self.tf32):
-            values, memory = self.networks.values(inputs, memory)
+            values, memory = self._critic(inputs, self._memory)
         moments = self.networks.value_moments
         return {name: moments[name].restore(values[name]) for name in moments}, memory
 
     def _value_until(self, end: int) -> None:
-        """Run the critic over the stored steps before `end`, stopping at each chunk's start."""
+        """Value the stored steps before `end`. A memory is stored at each chunk's start."""
         rollout, chunk = self.rollout, self.rollout.chunk
         while (start := self._valued) < end:
             stop = min(end, start + self._block)
-            if self.critic_memory is not None:
+            if self._memory is not None:
                 stop = min(stop, start - start % chunk + chunk)
                 if start % chunk == 0:
-                    _store(rollout.critic_memory, start // chunk, self.critic_memory)
-            self.critic_memory = self._value(start, stop, self.critic_memory)
+                    store(rollout.critic_memory, start // chunk, self._memory)
+            steps = slice(start, stop)
+            inputs = tree_map(lambda x, steps=steps: x[steps], rollout.inputs)
+            if self.networks.state is not None:
+                features = self.networks.state(inputs.state, inputs.first, masked=False)
+                store(rollout.inputs.state_features, steps, features)
+            values, self._memory = self._values(inputs)
+            store(rollout.values, steps, values)
             self._valued = stop
 
-    def _value_steps(self, start: int, stop: int, memory: Tree) -> Tree:
-        steps = slice(start, stop)
-        inputs = tree_map(lambda x: x[steps], self.rollout.inputs)
-        if self.networks.state is not None:
-            features = self.networks.state(inputs.state, inputs.first, masked=False)
-            _store(self.rollout.inputs.state_features, steps, features)
-        values, memory = self._values(inputs, memory)
-        _store(self.rollout.values, steps, values)
-        return memory
-
-    def _value_final(self, t: int, step: TimeStep) -> None:
-        if self.critic_memory is not None:
+    def _value_final(self, t: int, step: TimeStep, states: States) -> dict[str, Tensor]:
+        """Value the view from before a reset, to bootstrap the agents that were truncated."""
+        if self._memory is not None:
             self._value_until(t + 1)
         assert step.final is not None
-        groups = {  # whoever is valued here carries on with the memory from before the reset
+        groups = {  # a truncated agent is valued with the memory that it had, not a cleared one
             name: replace(slots, first=slots.first & ~step.outcomes[name].truncated)
             for name, slots in step.final.groups.items()
         }
         final = View(groups, torch.zeros_like(step.final.first), step.final.state)
-        _store(self.rollout.final_values, t, self._bootstrap(final, *self._memories))
+        return self._value_view(final, states)
 
-    def _value_view(
-        self, view: View, recalls: dict[str, ActorState], memory: Tree
-    ) -> dict[str, Tensor]:
+    def _value_view(self, view: View, states: States) -> dict[str, Tensor]:
         """Value a view that is not part of the rollout. No memory moves on."""
-        if self.networks.sees_actions or self._needs_state:
-            groups = self._inputs(view, self._moves(view, recalls))
+        previous = [(x.previous_action, x.previous_reward) for x in states.values()]
+        if self.networks.sees_actions or any(
+            tree_items(tuple(previous))
+        ):  # only acting gives these
+            groups = self._inputs(view, self._act(view, states))
         else:
-            groups = {name: p.preprocess(view.groups[name]) for name, p in self.players.items()}
-        inputs = self.networks.critic_inputs(view, groups)
-        return {name: values[0] for name, values in self._values(inputs, memory)[0].items()}
-
-    @property
-    def _memories(self) -> tuple[dict[str, ActorState], Tree]:
-        return self.recalls, self.critic_memory
-
-    @property
-    def _needs_state(self) -> bool:
-        """Whether the inputs hold a previous action or reward, which only a move fills in."""
-        recalls = self.recalls.values()
-        return any(r.previous_action is not None or r.previous_reward is not None for r in recalls)
+            groups = {k: self.networks.players[k].preprocess(view.groups[k]) for k in states}
+        values, _ = self._values(self.networks.critic_inputs(view, groups))
+        return {name: x[0] for name, x in values.items()}
 
     def _add_metrics(self, metrics: dict[str, Tensor]) -> None:
         for name, values in metrics.items():
@@ -177,32 +160,27 @@ class Collector:
 
     @torch.no_grad()
     def _allocate(self, chunk: int, keep_outputs: bool) -> Rollout:
-        """The shapes come from a move that is thought through but not played."""
-        moves, trained = self._moves(self.view, self.recalls), self.networks.trained
-        decisions: dict[str, Any] = {name: moves[name].decisions for name in trained}
+        """Run the actors once, without stepping the environment, to find the shapes."""
+        networks, view, length = self.networks, self.view, self.length
+        self._step = {name: networks.players[name].step for name in networks.players}
+        chosen = self._act(view, self.states)
+        decisions: dict[str, Any] = {name: chosen[name].decisions for name in networks.trained}
         if not keep_outputs:
-            decisions = {name: replace(d, outputs=None) for name, d in decisions.items()}
-        inputs = self.networks.critic_inputs(self.view, self._inputs(self.view, moves))
-        example = tree_map(lambda x: x[0], (inputs, decisions))
-        masks = {name: self.view.groups[name].live for name in self.players}
-        values = {name: masks[name].float() for name in trained}
-        memory = {name: self.recalls[name].memory for name in trained}
-        recurrent = any(tree_items((memory, self.critic_memory)))
-        chunk = min(chunk, self.length) if recurrent else 1
+            decisions = {name: replace(x, outputs=None) for name, x in decisions.items()}
+        inputs = networks.critic_inputs(view, self._inputs(view, chosen))
+        inputs, decisions = tree_map(lambda x: x[0], (inputs, decisions))
+        masks = {name: view.groups[name].live for name in chosen}
+        values = {name: masks[name].float() for name in networks.trained}
+        memory = {name: self.states[name].memory for name in networks.trained}
+        chunk = min(chunk, length) if any(tree_items((memory, self.critic_memory))) else 1
         return Rollout(
-            inputs=allocate(example[0], self.length),
-            decisions=allocate(example[1], self.length),
-            outcomes=allocate(
-                {k: Outcome(m.float(), m, m, m) for k, m in masks.items()}, self.length
-            ),
-            done=allocate(self.view.first, self.length),
-            values=allocate(values, self.length + 1),
-            final_values=allocate(values, self.length),
-            actor_memory=allocate(memory, ceil(self.length / chunk)),
-            critic_memory=allocate(self.critic_memory, ceil(self.length / chunk)),
+            inputs=allocate(inputs, length),
+            decisions=allocate(decisions, length),
+            outcomes=allocate({k: Outcome(m.float(), m, m, m) for k, m in masks.items()}, length),
+            done=allocate(view.first, length),
+            values=allocate(values, length + 1),
+            final_values=allocate(values, length),
+            actor_memory=allocate(memory, ceil(length / chunk)),
+            critic_memory=allocate(self.critic_memory, ceil(length / chunk)),
             chunk=chunk,
         )
-
-
-def _store(storage: Tree, index: int | slice, value: Tree) -> None:
-    tree_map(lambda stored, new: stored[index].copy_(new), storage, value)

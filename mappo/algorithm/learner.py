@@ -1,29 +1,25 @@
-"""The PPO update: epochs of minibatches. `passes.py` has what happens to each."""
+"""The PPO update: epochs of minibatches. `passes.py` has the losses of one block."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from math import nan
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mappo.algorithm import tally as tallies
 from mappo.algorithm.batch import Batch, make_batch
+from mappo.algorithm.execution import AS_WRITTEN, Replay
+from mappo.algorithm.metrics import Sums, means
 from mappo.algorithm.minibatches import Chunking
-from mappo.algorithm.optimizer import Optimizer
-from mappo.algorithm.passes import (
-    ActorLearner,
-    ActorPass,
-    CriticLearner,
-    CriticPass,
-    NetworkLearner,
-)
+from mappo.algorithm.passes import ActorLearner, ActorPass, CriticLearner, CriticPass
 from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates
-from mappo.algorithm.tally import Tally
 from mappo.algorithm.teams import Teams
 from mappo.config.keys import PPOConfig
 from mappo.models.networks import Networks
-from mappo.replay.update import TapedUpdate, lanes_for
 from mappo.system.ranks import ALONE, Ranks
 
 
@@ -34,81 +30,111 @@ class Learner:
         config: PPOConfig,
         chunking: Chunking,
         generator: torch.Generator,
+        *,
         teams: Teams | None = None,
         ranks: Ranks = ALONE,
         actor_terms: Sequence[Callable[[ActorPass], Tensor]] = (),
         critic_terms: Sequence[Callable[[CriticPass], Tensor]] = (),
         tf32: bool | None = None,
-        tape_threads: int = 0,  # how many threads CPU tapes may use; 0 for no tapes
+        replay: Replay = AS_WRITTEN,
     ) -> None:
         self.networks, self.config, self.chunking = networks, config, chunking
-        self.generator, self.teams, self.ranks, self.tf32 = generator, teams, ranks, tf32
-        self.has_terms = bool(actor_terms or critic_terms)
-        taped = tape_threads > 0 and not self.has_terms
-        lanes = lanes_for(networks, chunking, tape_threads) if taped and ranks.size == 1 else 1
-
-        def optimizer(parameters: Iterable[Tensor]) -> Optimizer:
-            muon = config.optimizer == "muon"
-            return Optimizer(parameters, config.adam_eps, config.max_grad_norm, ranks, muon, lanes)
-
-        policies = {name: networks.players[name] for name in networks.trained}
+        self.generator, self.teams, self.ranks = generator, teams, ranks
+        self.tf32, self.replay, device = tf32, replay, generator.device
         self.actors = {
-            name: ActorLearner(name, policy, config, optimizer(policy.parameters()), actor_terms)
-            for name, policy in policies.items()
+            name: ActorLearner(networks, name, config, actor_terms, device)
+            for name in networks.trained
         }
-        self.critic = CriticLearner(
-            networks, config, optimizer(networks.critic.parameters()), critic_terms
-        )
-        self._taped = TapedUpdate(self, lanes) if taped else None
+        self.critic = CriticLearner(networks, config, critic_terms, device)
+        if actor_terms or critic_terms:
+            networks.give_observation_trees()
+
+    @property
+    def learners(self) -> list[ActorLearner | CriticLearner]:
+        return [*self.actors.values(), self.critic]
 
     def update(self, rollout: Rollout, rates: Rates) -> dict[str, Tensor]:
-        """Train on one rollout. The metrics stay on the device and describe the last epoch."""
-        config, actors = self.config, list(self.actors.values())
-        path = self._taped if self._taped and self._taped.takes(rollout) else self
-        batch, metrics = path.prepare(rollout)
-        for epochs in [config.epochs] if config.target_kl is None else [1] * config.epochs:
-            tally = path.train([*actors, self.critic], batch, rates, epochs)
-            metrics = metrics | tallies.means(tally, self.ranks)
-            if config.target_kl is not None:
-                kls = torch.stack([metrics[f"kl/{actor.group}"] for actor in actors]).tolist()
-                actors = [a for a, kl in zip(actors, kls, strict=True) if kl <= config.target_kl]
-                if not actors:
-                    break
-        for name, actor in self.actors.items():
-            metrics |= actor.adapt(metrics[f"kl/{name}"])
-        # Only now: until here the models had to see observations as they did when acting.
-        path.learn_statistics(rollout)
+        """Train on one rollout. The metrics stay on the device."""
+        self.follow_models(rollout)
+        if self.teams:
+            rollout = replace(rollout, outcomes=self.teams.share_rewards(rollout.outcomes))
+        batch, metrics = make_batch(rollout, self.networks, self.config, self.ranks)
+        with torch.enable_grad(), tensor_cores(self.tf32):
+            metrics |= self.train(batch, rates)
+            if self.config.kl_penalty or self.config.lr_kl:
+                metrics |= self.adapt_to_kl(batch)
+        # Until here the models had to see the observations exactly as they did when acting.
+        self.networks.learn_statistics(rollout.inputs, self.ranks)
         return metrics | {"optimizer_steps": self.critic.optimizer.steps}
 
-    def prepare(self, rollout: Rollout) -> tuple[Batch, dict[str, Tensor]]:
-        return make_batch(
-            rollout, self.networks, self.config, self.teams, self.ranks, self.has_terms
-        )
+    def train(self, batch: Batch, rates: Rates) -> dict[str, Tensor]:
+        """The epochs. Each network's metrics are means over the last epoch that it trained in."""
+        learners, config, metrics = self.learners, self.config, dict[str, Tensor]()
+        backward = {x: self.replay(x.backward, x.model) for x in learners}
+        step = {x: self.replay(x.optimizer.step) for x in learners}
+        rows: dict[Any, Any] = {x: x.rows(batch) for x in learners}
+        lr = {x: x.lr(rates) for x in learners}
 
-    def train(
-        self, learners: Sequence[NetworkLearner], batch: Batch, rates: Rates, epochs: int
-    ) -> Tally:
-        tally = Tally()
-        with tensor_cores(self.tf32):
-            for blocks, last_epoch in self.chunking.epochs(epochs, self.generator):
-                for block in map(batch.gather, blocks):
-                    for learner in learners:
-                        gradient, rows = learner.backward(block, rates)
-                        learner.optimizer.accumulate(gradient)
-                        tallies.add(tally, learner.measure(rows) if last_epoch else {})
-                for learner in learners:
-                    norm = learner.step(rates)
-                    tallies.add(tally, norm if last_epoch else {})
-        return tally
+        with self.replay.jobs(backward.values()) as jobs:
+            for minibatches in self.chunking.epochs(config.epochs, self.generator, jobs.shares):
+                sums: list[Sums] = []
+                for blocks in minibatches:
+                    passes = [(x, block) for x in learners for block in blocks]
+                    results = jobs.run(partial(backward[x], rows[x], b, rates) for x, b in passes)
+                    for (x, _), (gradient, measured) in zip(passes, results, strict=True):
+                        x.optimizer.gradient_sum += gradient
+                        sums.append(measured)
+                    for x in learners:
+                        self.ranks.sum(x.optimizer.gradient_sum)
+                    norms = jobs.run(partial(step[x], lr[x]) for x in learners)
+                    sums += [{(x.norm_name,): n} for x, n in zip(learners, norms, strict=True)]
 
-    def learn_statistics(self, rollout: Rollout) -> None:
-        self.networks.learn_statistics(rollout.inputs, self.ranks)
+                if config.target_kl is not None:
+                    metrics |= means(sums, self.ranks)
+                    if not (learners := self._within_target_kl(metrics, config.target_kl)):
+                        break
+        return metrics or means(sums, self.ranks)
 
-    def state(self) -> dict[str, object]:
+    def adapt_to_kl(self, batch: Batch) -> dict[str, Tensor]:
+        """Measure how far the update moved each policy, and adapt its rate or its penalty."""
+        measure = {name: self.replay(x.measure_kl, x.model) for name, x in self.actors.items()}
+        order = torch.arange(self.chunking.chunks, device=self.generator.device)
+        with self.replay.jobs(measure.values()) as jobs:
+            sums = jobs.run(
+                partial(measure[name], batch.actors[name], block)
+                for blocks in self.chunking.deal(order, jobs.shares)
+                for block in blocks
+                for name in self.actors
+            )
+            metrics = means(sums, self.ranks, empty=nan)
+        for name, actor in self.actors.items():
+            kl = metrics[f"update_kl/{name}"]
+            metrics |= actor.adapt(kl) | {f"update_kl/{name}": kl.nan_to_num()}
+        return metrics
+
+    def follow_models(self, rollout: Rollout) -> None:
+        """Take up whatever was replaced, added, frozen or thawed since the last update."""
+        self.networks.notice_own_code()
+        for learner in self.learners:
+            learner.optimizer.follow(learner.model.parameters())
+            if self.config.optimizer == "muon" and learner.optimizer.hidden_weights is None:
+                learner.optimizer.hidden_weights = learner.find_hidden_weights(rollout)
+
+    def state(self) -> dict[str, Any]:
         """The live tensors that a checkpoint holds."""
+        for learner in self.learners:
+            learner.optimizer.follow(learner.model.parameters())
         return {
             "actors": {name: actor.optimizer.state() for name, actor in self.actors.items()},
             "critic": self.critic.optimizer.state(),
             "kl_weights": {name: actor.kl_weight for name, actor in self.actors.items()},
             "lr_shares": {name: actor.lr_share for name, actor in self.actors.items()},
         }
+
+    def _within_target_kl(
+        self, metrics: dict[str, Tensor], target: float
+    ) -> list[ActorLearner | CriticLearner]:
+        """Who trains on: the actors within the target, and the critic while there are any."""
+        kls = torch.stack([metrics[f"kl/{name}"] for name in self.actors]).tolist()
+        actors = [x for x, kl in zip(self.actors.values(), kls, strict=True) if kl <= target]
+        return [*actors, self.critic] if actors else []

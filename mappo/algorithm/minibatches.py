@@ -20,27 +20,23 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Block:
-    """Some chunks, side by side on the axis B. A minibatch is one block or several."""
+    """The chunks of one backward pass, side by side on the axis B."""
 
-    chunks: Tensor  # [n] into the flattened [chunks per environment, B]
-    rows: Tensor  # [chunk, n] into the flattened [T, B]
+    chunks: Tensor  # [n] indices into the flattened [chunks per environment, B]
+    rows: Tensor  # [chunk, n] indices into the flattened [T, B]
     valid: Tensor  # [chunk, n, 1] false on padding
-    padded: bool = True  # whether any of `valid` can be false
-    start: int | None = None  # its first chunk, if the others follow as they lie in the rollout
 
     def steps(self, tree: T) -> T:
         """From `[T, B, ...]` to `[chunk, n, ...]`."""
         axes, rows = self.rows.shape, self.rows.flatten()
-        if self.start is not None:
-            span, length = slice(self.start, self.start + axes[1]), axes[0]
-            return tree_map(
-                lambda x: x.flatten(0, 1).unflatten(0, (length, -1))[:, span].contiguous(), tree
-            )
         return tree_map(lambda x: x.flatten(0, 1).index_select(0, rows).unflatten(0, axes), tree)
 
     def memory(self, tree: T) -> T:
         """From `[chunks per environment, B, ...]` to `[n, ...]`."""
         return tree_map(lambda x: x.flatten(0, 1).index_select(0, self.chunks), tree)
+
+
+Minibatch = list[Block]  # the gradients of its blocks add up to one optimiser step
 
 
 @dataclass(frozen=True)
@@ -65,47 +61,42 @@ class Chunking:
 
     @property
     def blocks(self) -> int:
-        """Per minibatch."""
+        """How many a minibatch needs to keep within `block_steps`."""
         return ceil(self.minibatch_chunks / max(1, self.block_steps // self.chunk))
 
-    @property
-    def in_order(self) -> bool:
-        """Whether the one minibatch is the rollout as it lies."""
-        return self.minibatches == 1 and self.chunk in (1, self.length)
-
-    def epochs(self, count: int, generator: torch.Generator) -> Iterator[tuple[list[Block], bool]]:
-        """Each minibatch of each epoch, and whether that epoch is the last."""
-        for epoch in range(count):
-            if epoch == 0 or self.minibatches > 1:  # a single one is the same every time
-                minibatches = self.epoch(generator)
-            yield from ((blocks, epoch == count - 1) for blocks in minibatches)
-
-    def epoch(self, generator: torch.Generator) -> list[list[Block]]:
-        """Each minibatch as its blocks. Every step of the rollout is valid in exactly one."""
-        device = generator.device
+    def epochs(
+        self, count: int, generator: torch.Generator, shares: int = 1
+    ) -> Iterator[list[Minibatch]]:
+        """The minibatches of each epoch, shuffled anew unless there is only one."""
         if self.minibatches == 1:
-            order = torch.arange(self.chunks, device=device)
-        else:
-            order = torch.randperm(self.chunks, generator=generator, device=device)
+            yield from [
+                self.deal(torch.arange(self.chunks, device=generator.device), shares)
+            ] * count
+            return
+        for _ in range(count):
+            order = torch.randperm(self.chunks, generator=generator, device=generator.device)
+            yield self.deal(order, shares)
+
+    def deal(self, order: Tensor, shares: int = 1) -> list[Minibatch]:
+        """Deal the chunks in this order. Every step is valid in exactly one block.
+
+        Each block that `block_steps` asks for is cut further into `shares`.
+        """
         # Dealt like cards, so that no minibatch is more than one chunk short.
-        places = torch.arange(self.minibatch_chunks * self.minibatches, device=device)
-        places = places.view(-1, self.minibatches).T
+        places = torch.arange(self.minibatch_chunks * self.minibatches, device=order.device)
+        places = places.view(-1, self.minibatches).T.contiguous()
         chunks = order[places % self.chunks]  # [minibatches, n]
-        offsets = torch.arange(self.chunk, device=device)[:, None]
+        offsets = torch.arange(self.chunk, device=order.device)[:, None]
         times = (chunks // self.envs * self.chunk)[:, None] + offsets  # [minibatches, chunk, n]
         valid = (times < self.length) & (places < self.chunks)[:, None]
         rows = times.clamp(max=self.length - 1) * self.envs + (chunks % self.envs)[:, None]
 
-        padded = bool(self.length % self.chunk or self.chunks % self.minibatches)
-        edges = [self.minibatch_chunks * i // self.blocks for i in range(self.blocks + 1)]
-
-        def block(minibatch: int, start: int, stop: int) -> Block:
-            return Block(
-                chunks[minibatch, start:stop].contiguous(),
-                rows[minibatch, :, start:stop].contiguous(),
-                valid[minibatch, :, start:stop, None].contiguous(),
-                padded,
-                start if self.in_order else None,
-            )
-
-        return [[block(i, *span) for span in pairwise(edges)] for i in range(self.minibatches)]
+        blocks = min(self.blocks * shares, self.minibatch_chunks)
+        edges = [self.minibatch_chunks * i // blocks for i in range(blocks + 1)]
+        return [
+            [
+                Block(chunks[i, a:b], rows[i, :, a:b], valid[i, :, a:b, None])
+                for a, b in pairwise(edges)
+            ]
+            for i in range(self.minibatches)
+        ]

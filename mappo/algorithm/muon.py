@@ -1,56 +1,63 @@
-"""Muon (Jordan et al. 2024): a weight matrix steps along its momentum, orthogonalised.
+"""Muon (Jordan et al. 2024): a hidden layer's weights step along their momentum, orthogonalised.
 
 Adam scales each weight alone, so a few strong directions still fill a matrix's step. Here all
 directions move about equally far, which takes fewer samples to learn the same.
 """
 
-from collections.abc import Sequence
-from math import ceil
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import hardshrink
 
 STEP_SIZE = 0.5  # the root mean square of a step, as a share of the learning rate
-NARROWEST = 9  # matrices with a shorter side, such as most heads, are left to Adam
+NEGLIGIBLE = 1e-7  # of a matrix's norm; products of smaller entries become slow denormal numbers
 # Each round maps every singular value s to a s + b s^3 + c s^5, which pulls it towards 1.
 ROUNDS, (A, B, C) = 4, (3.4445, -4.7750, 2.0315)
+LAYERS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention),
+)
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
-    """`[n, short, long]` with the same singular vectors, and all but tiny values near 1."""
-    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).add_(1e-12)
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """A matrix with the same singular vectors, and all but tiny singular values near 1."""
+    if len(matrix) > matrix.shape[1]:  # the Gram matrix is cheaper on the short side
+        return orthogonalized(matrix.T).T
+    x = hardshrink(matrix / (torch.linalg.vector_norm(matrix) + 1e-12), NEGLIGIBLE)
     for _ in range(ROUNDS):
-        gram = x.bmm(x.mT)
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=B, alpha=C), x, beta=A)
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=B, alpha=C), x, beta=A)
     return x
 
 
-class Stack:
-    """Matrices of about one size, padded with zeros, which changes nothing, to share the calls."""
-
-    def __init__(self, momenta: Sequence[Tensor], changes: Sequence[Tensor]) -> None:
-        self._momenta, self._changes = list(momenta), list(changes)
-        short, long = map(max, zip(*(m.shape for m in momenta), strict=True))
-        self._padded = momenta[0].new_zeros(len(momenta), short, long)
-        self._parts = [self._padded[i, : len(m), : m.shape[1]] for i, m in enumerate(momenta)]
-        sizes = [-STEP_SIZE * m.shape[1] ** 0.5 for m in momenta]
-        self._sizes = self._padded.new_tensor(sizes)[:, None, None]
-
-    def write_changes(self, lr: Tensor) -> None:
-        torch._foreach_copy_(self._parts, self._momenta)
-        torch.mul(orthogonalized(self._padded), self._sizes * lr, out=self._padded)
-        torch._foreach_copy_(self._changes, self._parts)
+def direction(momentum: Tensor) -> Tensor:
+    """The step per unit of learning rate, for a momentum that has its weight's shape."""
+    matrix = momentum.flatten(1)
+    return (STEP_SIZE * max(matrix.shape) ** 0.5 * orthogonalized(matrix)).reshape(momentum.shape)
 
 
-def stacks(momenta: Sequence[Tensor], changes: Sequence[Tensor]) -> list[Stack]:
-    """Each parameter's flat momentum and its change. Only the matrices among them are taken."""
-    by_size: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = {}
-    for momentum, change in zip(momenta, changes, strict=True):
-        if change.ndim < 2 or min(len(change), change[0].numel()) < NARROWEST:
-            continue
-        momentum, change = momentum.view(len(change), -1), change.flatten(1)
-        if len(change) > change.shape[1]:  # the Gram matrix is cheaper on the short side
-            momentum, change = momentum.T, change.T
-        size = tuple(ceil(side / 64) for side in change.shape)
-        by_size.setdefault(size, []).append((momentum, change))
-    return [Stack(*zip(*pairs, strict=True)) for pairs in by_size.values()]
+def hidden_weights(model: nn.Module, run: Callable[[], Any]) -> set[Tensor]:
+    """The weight matrices of those `LAYERS` that feed another one when `run` calls the model.
+
+    That leaves heads, embeddings, biases and norms to Adam, whatever their sizes.
+    """
+    layers = [module for module in model.modules() if isinstance(module, LAYERS)]
+    inputs: list[Any] = []
+    with ExitStack() as undo, torch.enable_grad():
+        for module in model.modules():  # so that this call draws no noise and moves no statistics
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        for layer in layers:
+            undo.enter_context(layer.register_forward_pre_hook(lambda _, x: inputs.extend(x)))
+        run()
+    waiting, upstream = [getattr(x, "grad_fn", None) for x in inputs], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in upstream:
+            upstream.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    feeding = {node.variable for node in upstream if hasattr(node, "variable")}
+    weights = (weight for layer in layers for weight in layer.parameters() if weight in feeding)
+    return {weight for weight in weights if len(weight.squeeze().shape) > 1}

@@ -1,98 +1,109 @@
-"""Torch's fused Adam on one flat gradient, or Muon for its matrices, decided on the device.
+"""Adam, with Muon for the hidden layers, on one flat gradient.
 
-A step must be skipped without asking the host: when a group has no rows in a minibatch, or when a
-gradient is not finite. The flat buffer is also the one message that ranks exchange per step.
+This is not `torch.optim`, because a step must be skipped without asking the host: when a group has
+no rows in a minibatch, when a weight got no gradient, or when the gradient is not finite. The flat
+gradient is also the one message that ranks exchange per step.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from mappo.algorithm import muon
-from mappo.system.ranks import ALONE, Ranks
 
-# The kernel behind torch.optim.Adam(fused=True).
-_fused_adam: Callable[..., None] = partial(
-    torch._fused_adam_, beta1=0.9, beta2=0.999, weight_decay=0.0, amsgrad=False, maximize=False
-)
+BETA_1, BETA_2 = 0.9, 0.999
+NEGLIGIBLE = 1e-30  # a moment that decayed further would become a slow denormal number
 
 
 class Optimizer:
-    def __init__(
-        self,
-        parameters: Iterable[Tensor],
-        eps: float,
-        max_norm: float | None,
-        ranks: Ranks = ALONE,
-        with_muon: bool = False,
-        shares: int = 1,  # how many threads may accumulate at once, each into a sum of its own
-    ) -> None:
-        parameters = list(parameters)
-        self.parameters = [p for p in parameters if p.requires_grad]
-        self.eps, self.max_norm, self.ranks = eps, max_norm, ranks
-        sizes = [p.numel() for p in self.parameters]
-        size, device = sum(sizes), parameters[0].device if parameters else None
-        self._shares = [torch.zeros(size + 2, device=device) for _ in range(shares)]
-        self._sums = self._shares[0]
-        self._gradient, self._loss, self._count = self._sums[:size], *self._sums[size:]
-        self._change, self.mean, self.square = (torch.zeros(size, device=device) for _ in range(3))
-        self._changes = [
-            part.view(p.shape)
-            for part, p in zip(self._change.split(sizes), self.parameters, strict=True)
-        ]
-        self._stacks = muon.stacks(self.mean.split(sizes), self._changes) if with_muon else []
+    def __init__(self, eps: float, max_norm: float | None, device: torch.device) -> None:
+        self.eps, self.max_norm, self.device = eps, max_norm, device
         self.steps = torch.zeros((), dtype=torch.long, device=device)
-        self._poison = torch.zeros((), device=device)  # NaN once anything was not finite
+        self.non_finite = torch.zeros((), dtype=torch.bool, device=device)  # in any step so far
+        self.parameters: list[Tensor] = []  # those that train now
+        self.mean = self.square = self.counts = torch.zeros(0, device=device)
+        self._sizes: list[int] = []
+        self._known: list[tuple[int, torch.Size, bool]] | None = None
 
-    @property
-    def diverged(self) -> Tensor:
-        return self._poison.isnan()
+    def follow(self, parameters: Iterable[Tensor]) -> None:
+        """From now on, train those of `parameters` that require a gradient.
 
-    def gradient(self, loss_sum: Tensor, count: Tensor) -> Tensor:
-        """The flat gradient of a loss summed over `count` rows, and then that loss and count."""
-        if not loss_sum.requires_grad:  # a model whose weights are all frozen
-            return torch.zeros_like(self._sums)
-        gradients = torch.autograd.grad(loss_sum, self.parameters, materialize_grads=True)
-        return torch.cat([x.reshape(-1) for x in (*gradients, loss_sum.detach(), count)])
+        One that trained before keeps its moments. A new or a thawed one starts without any.
+        """
+        parameters = list(parameters)
+        if (known := [(id(p), p.shape, p.requires_grad) for p in parameters]) == self._known:
+            return
+        moments = zip(self._split(self.mean), self._split(self.square), self.counts, strict=True)
+        before = dict(zip(self.parameters, moments, strict=True))
+        self._known, self.parameters = known, [p for p in parameters if p.requires_grad]
+        self._sizes = [p.numel() for p in self.parameters]
+        self.hidden_weights: set[Tensor] | None = None  # the learner names those that take Muon
+        self.trained = torch.tensor([x[2] for x in known], dtype=torch.bool, device=self.device)
 
-    def accumulate(self, gradient: Tensor, share: int = 0) -> None:
-        self._shares[share].add_(gradient)
+        owner = np.repeat(np.arange(len(self._sizes)), self._sizes)  # each entry's parameter
+        self._owner = torch.as_tensor(owner, device=self.device)
+        size = len(self._owner)
+        self.gradient_sum = torch.zeros(size + 2, device=self.device)  # then the loss and the rows
+        self.mean, self.square = (torch.zeros(size, device=self.device) for _ in range(2))
+        self.counts = torch.zeros(len(self._sizes), device=self.device)  # of each one's steps
+        moments = zip(self._split(self.mean), self._split(self.square), self.counts, strict=True)
+        for parameter, new in zip(self.parameters, moments, strict=True):
+            if parameter in before and before[parameter][0].shape == new[0].shape:
+                for mine, old in zip(new, before[parameter], strict=True):
+                    mine.copy_(old)
+
+    def gradient(self, loss_sum: Tensor, rows: Tensor) -> Tensor:
+        """What to add to `gradient_sum` for a loss that was summed over this many rows."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        if loss_sum.requires_grad and (training := [p for p in self.parameters if p.requires_grad]):
+            loss_sum.backward(inputs=training)
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
+        return torch.cat([x.reshape(-1) for x in (*parts, loss_sum.detach(), rows)])
 
     @torch.no_grad()
     def step(self, lr: Tensor | float) -> Tensor:
-        """Step along the mean of what was accumulated on all ranks. Returns the gradient's norm."""
-        for share in self._shares[1:]:
-            self._sums += share
-            share.zero_()
-        self.ranks.sum(self._sums)
-        scale = self._count.clamp(min=1)
-        norm = torch.linalg.vector_norm(self._gradient).div_(scale)
-        poison = (norm + self._loss).mul_(0)
-        self._poison += poison
-        go = self._count.gt(poison)  # false with no rows, and false against NaN
+        """Step along the mean gradient, and clear it. Returns its norm and a count of 1."""
+        loss, rows = self.gradient_sum[-2:]
+        gradient = self.gradient_sum[:-2] / rows.clamp(min=1)
+        norm = torch.linalg.vector_norm(gradient)
+        finite = (norm + loss).isfinite()
+        should_step = finite & (rows > 0)
+        self.non_finite |= ~finite
+        self.steps += should_step
+        self.gradient_sum.zero_()
         if self.max_norm is not None:
-            scale *= (norm / self.max_norm).clamp_(min=1)
-        self.steps += go
-        _fused_adam(
-            [self._change.zero_()],  # it moves zeros, which gives the change
-            [self._gradient],
-            [self.mean],
-            [self.square],
-            [],
-            [self.steps.float()],
-            lr=lr,
-            eps=self.eps,
-            grad_scale=scale,
-            found_inf=(~go).float(),
-        )
-        for stack in self._stacks:
-            stack.write_changes(go * lr)
-        if self.parameters:
-            torch._foreach_add_(self.parameters, self._changes)
-        self._sums.zero_()
-        return norm
+            gradient /= (norm / self.max_norm).clamp(min=1)
+        gradient = torch.where(should_step, gradient, 0.0)
+
+        # A parameter whose gradient is all zero keeps its value, its moments and its count.
+        moves = torch.zeros_like(self.counts).index_add_(0, self._owner, gradient.abs()).sign()
+        self.counts += moves
+        moving, counts = self._per_entry(moves), self.counts.clamp(min=1)
+        self.mean.copy_(hardshrink(self.mean.lerp(gradient, (1 - BETA_1) * moving), NEGLIGIBLE))
+        square = self.square.lerp(gradient.square(), (1 - BETA_2) * moving)
+        self.square.copy_(hardshrink(square, NEGLIGIBLE))
+        mean = self.mean / self._per_entry(1 - BETA_1**counts)
+        adam = mean / ((self.square / self._per_entry(1 - BETA_2**counts)).sqrt() + self.eps)
+
+        each = zip(self.parameters, self._split(mean), self._split(adam), moves * lr, strict=True)
+        for parameter, momentum, direction, rate in each:
+            if self.hidden_weights and parameter in self.hidden_weights:
+                direction = muon.direction(momentum.view(parameter.shape))
+            parameter.addcmul_(direction.view(parameter.shape), rate, value=-1)
+        return torch.stack([norm, torch.ones_like(norm)])
 
     def state(self) -> dict[str, Tensor]:
-        return {"mean": self.mean, "square": self.square, "steps": self.steps}
+        names = ("mean", "square", "steps", "counts", "trained")
+        return {name: getattr(self, name) for name in names}
+
+    def _split(self, flat: Tensor) -> tuple[Tensor, ...]:
+        return flat.split(self._sizes) if self._sizes else ()
+
+    def _per_entry(self, per_parameter: Tensor) -> Tensor:
+        return per_parameter.index_select(0, self._owner)

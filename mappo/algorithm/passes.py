@@ -1,27 +1,28 @@
-"""What each network does in an update: a backward pass over a block, and an optimiser step."""
+"""The losses of an actor and of the critic on one block of a minibatch, and their gradients."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import hardtanh
 
 from mappo.algorithm import losses
-from mappo.algorithm.batch import Batch
+from mappo.algorithm.batch import ActorBatch, Batch, CriticBatch
+from mappo.algorithm.metrics import Sums, masked_sums
+from mappo.algorithm.minibatches import Block
+from mappo.algorithm.muon import hidden_weights
 from mappo.algorithm.optimizer import Optimizer
+from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates
-from mappo.algorithm.tally import Tally, weighted
 from mappo.config.keys import PPOConfig
 from mappo.models.distribution import Action, Distribution
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks
-from mappo.models.players import GroupPolicy
-from mappo.trees import Tree
+from mappo.models.players import Decisions, GroupPolicy
+from mappo.trees import tree_map
 
 LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
-
-Rows = Tree  # what a backward pass worked out for each row, from which its metrics are made
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class ActorPass:
     """One group's forward pass over one minibatch, for a loss term of your own."""
 
     group: str
-    actor: torch.nn.Module
+    actor: nn.Module
     inputs: Inputs
     distribution: Distribution  # `.outputs` is what the actor returned
     action: Action
@@ -43,7 +44,7 @@ class CriticPass:
     """The critic's forward pass over one minibatch, for one group, in standardised units."""
 
     group: str
-    critic: torch.nn.Module
+    critic: nn.Module
     inputs: CriticInputs
     value: Tensor  # [T, B, A]
     target: Tensor  # [T, B, A]
@@ -53,63 +54,96 @@ class CriticPass:
 class ActorLearner:
     def __init__(
         self,
+        networks: Networks,
         group: str,
-        policy: GroupPolicy,
         config: PPOConfig,
-        optimizer: Optimizer,
         terms: Sequence[Callable[[ActorPass], Tensor]],
+        device: torch.device,
     ) -> None:
-        self.group, self.policy, self.config = group, policy, config
-        self.optimizer, self.terms = optimizer, terms
-        self.kl_weight = optimizer.mean.new_tensor(config.kl_penalty)
-        self.lr_share = optimizer.mean.new_ones(())
+        self.networks, self.group, self.config, self.terms = networks, group, config, terms
+        self.optimizer = Optimizer(config.adam_eps, config.max_grad_norm, device)
+        self.kl_weight = torch.full((), config.kl_penalty, device=device)
+        self.lr_share = torch.ones((), device=device)
+        self.norm_name = f"grad_norm/{group}"
 
-    def backward(self, block: Batch, rates: Rates) -> tuple[Tensor, Rows]:
-        name, policy, targets = self.group, self.policy, block.targets[self.group]
-        old, advantage = targets.old, targets.advantage
-        inputs = replace(block.inputs.groups[name], action=None)  # that is for the critic alone
-        distribution, _ = policy(inputs, block.actor_memory[name])
+    @property
+    def model(self) -> GroupPolicy:
+        return self.networks.players[self.group]
+
+    def backward(self, batch: ActorBatch, block: Block, rates: Rates) -> tuple[Tensor, Sums]:
+        """The gradient of the loss, summed over the block's decisions, and their metrics."""
+        inputs, old, advantage = block.steps((batch.inputs, batch.old, batch.advantage))
+        mask, name, clip = inputs.acting & block.valid, self.group, self.config.clip
+
+        distribution, _ = self.model(inputs, block.memory(batch.memory))
         log_prob, entropy = distribution.log_prob_and_entropy(old.action)
-        log_ratio = hardtanh(log_prob - old.log_prob, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
-        surrogate = losses.policy_loss(log_ratio, advantage, self.config.clip)
-        loss, kl = surrogate + -rates.entropy * entropy, None
-        if old.outputs is not None:
-            runs, log_std = policy.codec.runs, block.log_std[name]
-            kl = Distribution(old.outputs, inputs.action_mask, runs, log_std).kl(distribution)
+        log_ratio = _log_ratio(log_prob, old)
+        surrogate = losses.policy_loss(log_ratio, advantage, clip)
+        loss = surrogate - rates.entropy * entropy
+        kl = self._kl(batch, inputs, old, distribution, log_ratio)
+        if self.config.kl_penalty:
             loss = loss + self.kl_weight * kl
-        mask = block.counted(inputs.acting)
         for term in self.terms:
             results = (distribution, old.action, log_prob, advantage, mask)
-            loss = loss + term(ActorPass(name, policy.actor, inputs, *results))
+            loss = loss + term(ActorPass(name, self.model.actor, inputs, *results))
+
         weight = mask.flatten().float()
         gradient = self.optimizer.gradient(loss.flatten().dot(weight), weight.sum())
-        return gradient, (surrogate, entropy, kl, log_ratio, weight)
-
-    @torch.no_grad()
-    def measure(self, rows: Rows) -> Tally:
-        name, (surrogate, entropy, kl, log_ratio, weight) = self.group, rows
         metrics = {
             f"policy_loss/{name}": surrogate,
             f"entropy/{name}": entropy,
-            f"kl/{name}": losses.approximate_kl(log_ratio) if kl is None else kl,
-            f"clip_fraction/{name}": (log_ratio.exp() - 1).abs() > self.config.clip,
+            f"kl/{name}": kl,
+            f"clip_fraction/{name}": (log_ratio.detach().exp() - 1).abs() > clip,
         }
-        return weighted(metrics, weight)
+        return gradient, masked_sums(metrics, weight)
 
-    def step(self, rates: Rates) -> Tally:
-        norm = self.optimizer.step(rates.lr * self.lr_share if self.config.lr_kl else rates.lr)
-        return {(f"grad_norm/{self.group}",): torch.stack([norm, torch.ones_like(norm)])}
+    @torch.no_grad()
+    def measure_kl(self, batch: ActorBatch, block: Block) -> Sums:
+        """The KL from the policy that collected to the policy as it is now."""
+        inputs, old = block.steps((batch.inputs, batch.old))
+        distribution, _ = self.model(inputs, block.memory(batch.memory))
+        log_ratio = _log_ratio(distribution.log_prob(old.action), old)
+        kl = self._kl(batch, inputs, old, distribution, log_ratio)
+        weight = (inputs.acting & block.valid).flatten().float()
+        return masked_sums({f"update_kl/{self.group}": kl}, weight)
 
     def adapt(self, kl: Tensor) -> dict[str, Tensor]:
-        """PolicyStep what follows the KL, for the next update."""
-        config, moved = self.config, {}
+        """Set what follows the KL for the next update. `kl` is NaN if the group never acted."""
+        config, metrics, idle = self.config, {}, kl.isnan()
         if config.kl_penalty:
             weight = losses.adapt_kl_penalty(self.kl_weight, kl, config.kl_penalty_target)
-            moved[f"kl_penalty/{self.group}"] = self.kl_weight.copy_(weight)
+            self.kl_weight.copy_(torch.where(idle, self.kl_weight, weight))
+            metrics[f"kl_penalty/{self.group}"] = self.kl_weight
         if config.lr_kl:
             share = losses.adapt_lr_share(self.lr_share, kl, config.lr_kl)
-            moved[f"lr_share/{self.group}"] = self.lr_share.copy_(share)
-        return moved
+            self.lr_share.copy_(torch.where(idle, self.lr_share, share))
+            metrics[f"lr_share/{self.group}"] = self.lr_share
+        return metrics
+
+    def rows(self, batch: Batch) -> ActorBatch:
+        return batch.actors[self.group]
+
+    def lr(self, rates: Rates) -> Tensor | float:
+        return rates.lr * self.lr_share
+
+    def find_hidden_weights(self, rollout: Rollout) -> set[Tensor]:
+        inputs = tree_map(lambda x: x[:1], replace(rollout.inputs.groups[self.group], action=None))
+        memory = tree_map(lambda x: x[0].clone(), rollout.actor_memory[self.group])
+        return hidden_weights(self.model, lambda: self.model(inputs, memory))
+
+    def _kl(
+        self,
+        batch: ActorBatch,
+        inputs: Inputs,
+        old: Decisions,
+        new: Distribution,
+        log_ratio: Tensor,
+    ) -> Tensor:
+        """Exact if the old outputs were stored, as they are for the penalty; else an estimate."""
+        if old.outputs is None:
+            return losses.approximate_kl(log_ratio.detach())
+        runs = self.model.codec.runs
+        return Distribution(old.outputs, inputs.action_mask, runs, batch.old_log_std).kl(new)
 
 
 class CriticLearner:
@@ -117,37 +151,45 @@ class CriticLearner:
         self,
         networks: Networks,
         config: PPOConfig,
-        optimizer: Optimizer,
         terms: Sequence[Callable[[CriticPass], Tensor]],
+        device: torch.device,
     ) -> None:
-        self.networks, self.config, self.optimizer, self.terms = networks, config, optimizer, terms
+        self.networks, self.config, self.terms = networks, config, terms
+        self.optimizer = Optimizer(config.adam_eps, config.max_grad_norm, device)
+        self.norm_name = "critic_grad_norm"
 
-    def backward(self, block: Batch, rates: Rates) -> tuple[Tensor, Rows]:
-        values, _ = self.networks.values(block.inputs, block.critic_memory)
-        sums, counts, rows = [], [], {}
-        for name, targets in block.targets.items():
-            value, clip, delta = values[name], self.config.value_clip, self.config.huber_delta
-            loss = losses.value_loss(value, targets.value, targets.target, clip, delta)
-            mask = block.counted(block.inputs.groups[name].live)
+    @property
+    def model(self) -> nn.Module:
+        return self.networks.critic
+
+    def backward(self, batch: CriticBatch, block: Block, rates: Rates) -> tuple[Tensor, Sums]:
+        """The gradient of the loss, summed over the block's live agents, and their metrics."""
+        inputs, old_values, targets = block.steps((batch.inputs, batch.old_values, batch.targets))
+        values, _ = self.networks.values(inputs, block.memory(batch.memory))
+        clip, delta = self.config.value_clip, self.config.huber_delta
+        totals, counts, sums = [], [], Sums()
+        for name, target in targets.items():
+            mask = inputs.groups[name].live & block.valid
             weight = mask.flatten().float()
-            rows[name] = loss, weight
+            loss = losses.value_loss(values[name], old_values[name], target, clip, delta)
+            sums |= masked_sums({f"value_loss/{name}": loss}, weight)
             for term in self.terms:
-                results = (value, targets.target, mask)
-                loss = loss + term(CriticPass(name, self.networks.critic, block.inputs, *results))
-            sums.append(loss.flatten().dot(weight))
+                loss = loss + term(CriticPass(name, self.model, inputs, values[name], target, mask))
+            totals.append(loss.flatten().dot(weight))
             counts.append(weight.sum())
-        return self.optimizer.gradient(sum(sums[1:], sums[0]), sum(counts[1:], counts[0])), rows
+        return self.optimizer.gradient(sum(totals[1:], totals[0]), sum(counts[1:], counts[0])), sums
 
-    @torch.no_grad()
-    def measure(self, rows: Rows) -> Tally:
-        tally = Tally()
-        for name, (loss, weight) in rows.items():
-            tally |= weighted({f"value_loss/{name}": loss}, weight)
-        return tally
+    def rows(self, batch: Batch) -> CriticBatch:
+        return batch.critic
 
-    def step(self, rates: Rates) -> Tally:
-        norm = self.optimizer.step(rates.critic_lr)
-        return {("critic_grad_norm",): torch.stack([norm, torch.ones_like(norm)])}
+    def lr(self, rates: Rates) -> Tensor | float:
+        return rates.critic_lr
+
+    def find_hidden_weights(self, rollout: Rollout) -> set[Tensor]:
+        inputs = tree_map(lambda x: x[:1], rollout.inputs)
+        memory = tree_map(lambda x: x[0].clone(), rollout.critic_memory)
+        return hidden_weights(self.model, lambda: self.networks.values(inputs, memory))
 
 
-NetworkLearner = ActorLearner | CriticLearner
+def _log_ratio(log_prob: Tensor, old: Decisions) -> Tensor:
+    return hardtanh(log_prob - old.log_prob, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)

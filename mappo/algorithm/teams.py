@@ -52,10 +52,8 @@ class DeathMasking:
             back = step.view.groups[name].first & ~done
             cut_short = timed_out | (back & outcome.truncated & ~outcome.terminated)
             terminated = gone & (done | back) & ~cut_short
-            # The environment takes the slot for empty, so it may have left a NaN there.
-            reward = outcome.reward.nan_to_num(0, 0, 0).where(self.dead[name], outcome.reward)
             waits = outcome.waits & ~self.dead[name]
-            outcomes[name] = Outcome(reward, terminated, gone & cut_short, waits)
+            outcomes[name] = Outcome(outcome.reward, terminated, gone & cut_short, waits)
             still_open[name] = gone & ~terminated
             self.dead[name].copy_(gone & ~done & ~back)
         final = step.final and _also_live(step.final, still_open)

@@ -61,6 +61,7 @@ def _dispatch(words: list[str]) -> None:
         say(f"mappo {__version__}")
     elif words[0] in COMMANDS:
         process.spin_briefly()
+        process.keep_freed_memory()
         import_module(f"mappo.cli.{words[0]}").run(words[1:])
     else:
         close = get_close_matches(words[0], COMMANDS, 1)

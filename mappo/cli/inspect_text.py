@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from mappo.cli.summary import critic_text
+from mappo.cli.summary import critic_text, replay_rows
 from mappo.cli.terminal import table
 from mappo.diagnostics.model_shapes import Inspection, Model, Shape
 from mappo.diagnostics.random_play import RandomPlay
@@ -87,7 +87,7 @@ def _rollout(parts: RunParts, found: Inspection) -> str:
             f"T = {cut.chunk} (a chunk), B = {batch:,} chunks, A = the group's agents",
         ),
     ]
-    return f"Training\n{_wrapped(rows)}"
+    return f"Training\n{_wrapped(rows + replay_rows(parts))}"
 
 
 def _model(title: str, about: str, model: Model) -> str:

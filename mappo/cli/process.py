@@ -1,6 +1,24 @@
-"""What the command line sets for its process before torch is loaded."""
+"""What the command line sets for its process before torch is loaded.
 
+These settings last for the whole process, so the library itself never makes them.
+"""
+
+import ctypes
 import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each minibatch's activations back to the system.
+
+    It would fault the same pages in again a millisecond later.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def spin_briefly() -> None:

@@ -1,6 +1,7 @@
 """A run in a few lines: what was detected, and what each `auto` picked."""
 
 from mappo.groups import listing
+from mappo.replay.choice import describe
 from mappo.training.build import RunParts
 from mappo.training.plan import Plan, size_text
 
@@ -18,7 +19,12 @@ def overview(parts: RunParts) -> list[tuple[str, str]]:
     size = f"{plan.envs} environments x {plan.length} steps ({size_text(plan.rollout_bytes)})"
     rows.append(("rollout", size + workers))
     rows.append(("device", f"{config.device}, {plan.threads} threads, seed {plan.seed}"))
-    return rows
+    return rows + replay_rows(parts)
+
+
+def replay_rows(parts: RunParts) -> list[tuple[str, str]]:
+    lines = describe(parts.plan.config, parts.networks)
+    return [("" if index else "replay", line) for index, line in enumerate(lines)]
 
 
 def critic_text(plan: Plan) -> str:

@@ -83,6 +83,7 @@ def inspect(asked: Config, parts: RunParts) -> Inspection:
     chunking = Chunking(plan.length, plan.envs, chunk, config.ppo.minibatches, plan.block_steps)
     picked, reasons = _by_key(config), RULES | plan.reasons
     autos = {k: (picked[k], reasons.get(k, "")) for k, x in _by_key(asked).items() if x == "auto"}
+    autos.pop("replay", None)  # a setting of its own, which no plan resolves
     return Inspection(actors, critic, chunking, autos)
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mappo.adapters.source import EnvSource
-from mappo.adapters.wrappers import regrouped
+from mappo.adapters.wrappers import EmptySlotRewards, regrouped
 from mappo.algorithm.episodes import EpisodeLog
 from mappo.config.keys import ModelConfig
 from mappo.errors import RunError, UsageError
@@ -27,6 +27,7 @@ from mappo.models.players import Player
 from mappo.models.slot_mapping import SlotMapping
 from mappo.policy import Policy
 from mappo.spec import EnvSpec
+from mappo.system.randomness import borrowed_torch_stream
 
 LONGEST_EPISODE = 100_000
 MOST_FRAMES = 1000
@@ -157,7 +158,7 @@ class Match:
             own_global_randomness(global_seed, self.device),
             closing(self.source.open(envs, 0, state=False, render=render)) as opened,
         ):
-            env = regrouped(opened, self.spec, self.device)
+            env = EmptySlotRewards(regrouped(opened, self.spec, self.device))
             view = env.reset(env_seed)
             states = {name: player.initial_state(envs) for name, player in players.items()}
             while True:
@@ -178,14 +179,13 @@ class Match:
 @contextmanager
 def own_global_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Some environments draw from the global streams, where the caller's draws must not move."""
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
+    with borrowed_torch_stream(device):
+        python, numpy = random.getstate(), np.random.get_state()
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         try:
             yield
         finally:
@@ -196,7 +196,6 @@ def own_global_randomness(seed: int, device: torch.device) -> Iterator[None]:
 def _ended(log: EpisodeLog, tick: _Tick, group: str, counts: Tensor) -> list[list[float]]:
     """Add a tick to a group's log. Gives the return and the length of each episode that it ends."""
     reward, live = tick.reward[group], tick.live[group]
-    reward = torch.where(live, reward, reward.nan_to_num(0, 0, 0))  # empty slots may hold anything
     episodes = log.add(reward[None], live[None], tick.done[None])
     if not tick.done.any():
         return []

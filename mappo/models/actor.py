@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 
 from mappo.config.keys import ModelConfig
-from mappo.models.fused.dense import narrow_head
 from mappo.models.inputs import ActorSpec, Inputs
 from mappo.models.layers import DefaultEncoder, OwnEncoder, initialized
 from mappo.models.memory import Memory
@@ -15,7 +13,7 @@ MakeEncoder = Callable[[int], DefaultEncoder | OwnEncoder]  # from the width of 
 
 
 class Recurrence(nn.Module):
-    """The memory that the keys ask for, if any, with its layer norm."""
+    """The memory that the config asks for, if any, with its layer norm."""
 
     def __init__(self, inputs: int, config: ModelConfig) -> None:
         super().__init__()
@@ -61,7 +59,4 @@ class Actor(nn.Module):
             extras.append(reward.sign() * reward.abs().log1p())  # rewards come in any scale
         x = self.encoder(inputs.observation, inputs.features, extras)
         x, memory = self.recurrence(x, memory, inputs.first, inputs.acting)
-        if torch.is_autocast_enabled(x.device.type):
-            return self.head(x), memory
-        outputs = narrow_head(x.flatten(0, 2), self.head.weight, self.head.bias)
-        return outputs.t().view(*x.shape[:3], -1), memory  # laid out as the distribution wants
+        return self.head(x), memory

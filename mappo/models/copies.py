@@ -1,18 +1,30 @@
 """Copying a model that may hold on to its last activations."""
 
 from copy import deepcopy
+from types import MethodType
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
 
 
-def copied(model: T) -> T:
-    """`deepcopy`, which by itself refuses any tensor that is part of an autograd graph."""
+def copied(model: M) -> M:
+    """`deepcopy`, which by itself refuses any tensor that is part of an autograd graph.
+
+    A hook that is a method of something else, such as a callback, keeps its owner uncopied.
+    """
+    owners = [
+        hook.__self__
+        for module in model.modules()
+        for name, hooks in vars(module).items()
+        if name.endswith("_hooks") and isinstance(hooks, dict)
+        for hook in hooks.values()
+        if isinstance(hook, MethodType)
+    ]
     with _Detaching():
-        return deepcopy(model)
+        return deepcopy(model, {id(x): x for x in owners if not isinstance(x, nn.Module)})
 
 
 class _Detaching(TorchFunctionMode):

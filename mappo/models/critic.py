@@ -115,7 +115,7 @@ class Critic(nn.Module):
                 parts.append(self._together(name, group, own))
             for mask in (group.live.float(), group.acting.float()):
                 parts.append(mask.mean(2, keepdim=True) if self.pooled else mask)
-        if isinstance(self.trunk, MLP):
+        if self.plan.input != "state":
             return self.trunk(joined(parts))
         return self.trunk(inputs.state, inputs.state_features, parts)
 

@@ -7,8 +7,6 @@ from math import log, pi
 import torch
 from torch import Tensor
 
-from mappo.models.fused import categorical
-
 ILLEGAL = -1e9  # finite, so that 0 x log 0 is 0 and an all-false mask makes no NaN
 _LOG_SQRT_2PI = 0.5 * log(2 * pi)
 
@@ -64,17 +62,15 @@ class Distribution:
         return Action(_best(self._logits), self.mean)
 
     def log_prob(self, action: Action) -> Tensor:
-        pairs = zip(self.log_probs, self._chosen(action), strict=True)
-        return _total([p.gather(1, i).sum((0, 1)) for p, i in pairs], self._box_log_prob(action))
+        return self._log_prob(self.log_probs, action)
 
     def entropy(self) -> Tensor:
-        return _total([-(p.exp() * p).sum((0, 1)) for p in self.log_probs], self._box_entropy())
+        return self._entropy(self.log_probs)
 
     def log_prob_and_entropy(self, action: Action) -> tuple[Tensor, Tensor]:
-        """Both at once, which is quicker to differentiate."""
-        pairs = list(map(categorical.log_prob_and_entropy, self._logits, self._chosen(action)))
-        log_prob = _total([log_prob for log_prob, _ in pairs], self._box_log_prob(action))
-        return log_prob, _total([entropy for _, entropy in pairs], self._box_entropy())
+        """Both from one softmax."""
+        log_probs = self.log_probs
+        return self._log_prob(log_probs, action), self._entropy(log_probs)
 
     def kl(self, new: "Distribution") -> Tensor:
         """KL(self || new), exactly."""
@@ -86,6 +82,15 @@ class Distribution:
             gaussian = new.log_std - self.log_std + 0.5 * spread / (2 * new.log_std).exp() - 0.5
             terms.append(gaussian.sum(-1))
         return _total(terms, None)
+
+    def _log_prob(self, log_probs: list[Tensor], action: Action) -> Tensor:
+        pairs = zip(log_probs, self._chosen(action), strict=True)
+        return _total([p.gather(1, i).sum((0, 1)) for p, i in pairs], self._box_log_prob(action))
+
+    def _entropy(self, log_probs: list[Tensor]) -> Tensor:
+        # The exponential of an illegal choice's log-probability would take a slow path.
+        terms = [-(p.softmax(1) * p).sum((0, 1)) for p in log_probs]
+        return _total(terms, self._box_entropy())
 
     def _chosen(self, action: Action) -> Sequence[Tensor]:
         """`[count, 1, ...]` for each run."""

@@ -4,12 +4,10 @@ from collections.abc import Iterable, Sequence
 from math import ceil, sqrt
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mappo.config.keys import ModelConfig
 from mappo.models.features import Featurizer, Grid, joined
-from mappo.models.fused.dense import relu_layers
 from mappo.trees import Tree
 
 
@@ -38,10 +36,18 @@ def initialized(
 
 
 def activation(config: ModelConfig) -> nn.Module:
-    return nn.ReLU(inplace=True) if config.activation == "relu" else nn.Tanh()
+    return nn.ReLU() if config.activation == "relu" else nn.Tanh()
 
 
-class MLP(nn.Sequential):
+class Layers(nn.Sequential):
+    """A `Sequential` that is built from a config. A slice of it is a plain one."""
+
+    def __getitem__(self, index: Any) -> Any:
+        layer = list(self)[index]
+        return nn.Sequential(*layer) if isinstance(index, slice) else layer
+
+
+class MLP(Layers):
     def __init__(self, inputs: int, hidden: Sequence[int], config: ModelConfig) -> None:
         # A layer norm leaves nothing of one number, and only a sign of two.
         layers: list[nn.Module] = [nn.LayerNorm(inputs)] if config.input_norm and inputs > 2 else []
@@ -52,20 +58,9 @@ class MLP(nn.Sequential):
             inputs = width
         super().__init__(*layers)
         self.width = inputs
-        self.fused = config.activation == "relu" and len(layers) == 2 * len(hidden)
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)  # here an activation works in place with no view to undo
-        if self.fused and not torch.is_autocast_enabled(x.device.type):
-            rows = relu_layers(
-                rows, [p for x in self for p in x._parameters.values() if p is not None]
-            )
-        else:
-            rows = super().forward(rows)
-        return rows.view(*x.shape[:-1], self.width)
 
 
-class CNN(nn.Sequential):
+class CNN(Layers):
     """Strided convolutions down to at most 8 x 8, then one that may cover a tiny board whole."""
 
     def __init__(self, shape: tuple[int, int, int], config: ModelConfig) -> None:
@@ -86,14 +81,7 @@ class CNN(nn.Sequential):
             part for c in convolutions for part in (initialized(c, config), activation(config))
         ]
         super().__init__(*layers, nn.Flatten())
-        self.width, self._covered = filters * cells, len(convolutions) == cells == 1
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self._covered:
-            return super().forward(x)
-        # One kernel covers the board, and the same sums are quicker as a matrix product.
-        conv: Any = self[0]
-        return self[1](nn.functional.linear(x.flatten(1), conv.weight.flatten(1), conv.bias))
+        self.width = filters * cells
 
 
 class DefaultEncoder(nn.Module):
@@ -110,7 +98,7 @@ class DefaultEncoder(nn.Module):
 
     def forward(self, observation: Tree, features: Tensor, extras: Iterable[Tensor] = ()) -> Tensor:
         seen = [
-            cnn(grid(observation)).reshape(*features.shape[:-1], cnn.width)
+            cnn(grid(observation)).unflatten(0, features.shape[:-1])
             for grid, cnn in zip(self._grids, self.cnns, strict=True)
         ]
         return self.mlp(joined([features, *seen, *extras]))

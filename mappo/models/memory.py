@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from mappo.models.changes import is_built_in
 from mappo.models.fused.gru_scan import gru_scan
 
 
@@ -17,6 +18,7 @@ class Memory(nn.Module):
         super().__init__()
         self.cell = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}[kind](inputs, size)
         self.size = size
+        self.fused = False  # a trainer sets it, unless replay=off
         self.width = size if kind == "gru" else 2 * size
         if orthogonal:
             for name, parameter in self.cell.named_parameters():
@@ -32,7 +34,7 @@ class Memory(nn.Module):
             with torch.autocast(x.device.type, enabled=False):
                 return self.forward(x.float(), memory, first, active)
         active = torch.ones_like(first) if active is None else active
-        fast = isinstance(self.cell, nn.GRUCell) and len(x) > 1
+        fast = self.fused and len(x) > 1 and _is_stock_gru(self.cell)
         states = (gru_scan if fast else scan)(
             self.cell,
             x.flatten(1, -2),
@@ -41,6 +43,13 @@ class Memory(nn.Module):
             active.flatten(1)[..., None],
         ).view(*first.shape, self.width)
         return (states if self.width == self.size else states[..., : self.size]), states[-1]
+
+
+def _is_stock_gru(cell: nn.Module) -> bool:
+    """`gru_scan` never calls the cell, so it would miss a hook or another `forward`."""
+    if type(cell) is not nn.GRUCell or not cell.bias or not is_built_in(cell):
+        return False
+    return str(nn.GRUCell.forward.__globals__["__name__"]).startswith("torch.")
 
 
 def scan(cell: nn.Module, x: Tensor, memory: Tensor, first: Tensor, active: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Everything with weights or statistics in one run, built from the spec and the keys."""
+"""Everything with weights or statistics in one run, built from the spec and the config."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from mappo.config.keys import CriticConfig, ModelConfig
 from mappo.errors import UsageError
 from mappo.models.actor import Actor
+from mappo.models.changes import is_built_in, layer_list
 from mappo.models.checks import shapes as probe
 from mappo.models.copies import copied
 from mappo.models.critic import Critic
 from mappo.models.features import Featurizer
 from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
 from mappo.models.layers import ByGroup, DefaultEncoder, OwnEncoder
+from mappo.models.memory import Memory
 from mappo.models.moments import RunningMoments
 from mappo.models.players import GroupPolicy, Player, call_model
 from mappo.spec import EnvSpec, GroupSpec, View
@@ -55,13 +57,12 @@ class Networks(nn.Module):
         self.players = ByGroup()
         for name, group in spec.groups.items():
             self.players[name] = fixed.get(name) or build_policy(group, config, own)
-            self.players[name].reads_tree |= bool(own)
 
         state_space = spec.state_space if plan.input == "state" else None
         self.state = None
         if state_space is not None:
             self.state = Featurizer(state_space, config.normalize_observations)
-        self.reads_state_tree = bool(self.state and (own.critic is not None or self.state.grids))
+        self.reads_state_tree = bool(self.state and self.state.grids)
         self.critic_spec = CriticSpec(
             {name: self.players[name].spec for name in spec.groups},
             self.trained,
@@ -81,6 +82,25 @@ class Networks(nn.Module):
             )
         # The critic works in standardised units; these turn its outputs into returns.
         self.value_moments = ByGroup({name: RunningMoments(1) for name in self.trained})
+        self.built_layers = layer_list(self)
+        if own:
+            self.give_observation_trees()
+
+    def give_observation_trees(self) -> None:
+        """The built-in models read only features and grids. The user's code may read any leaf."""
+        self.reads_state_tree = True
+        for name in self.players:
+            self.players[name].reads_tree = True
+
+    def notice_own_code(self) -> None:
+        """A layer or a hook of the user's may be put into a built-in model at any time."""
+        if not all(map(is_built_in, self.modules())):
+            self.give_observation_trees()
+
+    def use_fused_memory(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Memory):
+                module.fused = True
 
     def critic_inputs(self, view: View, groups: dict[str, Inputs]) -> CriticInputs:
         first = view.first[None]
@@ -106,7 +126,17 @@ class Networks(nn.Module):
         return {self.trained[0]: values} if isinstance(values, Tensor) else values, memory
 
 
+def require_float32() -> None:
+    if (default := torch.get_default_dtype()) != torch.float32:
+        raise UsageError(
+            f"mappo's networks and rollouts are float32, but torch's default dtype is {default}. "
+            "Call torch.set_default_dtype(torch.float32), and give your own tensors their dtype."
+        )
+
+
 def build_policy(group: GroupSpec, config: ModelConfig, own: OwnModels) -> GroupPolicy:
+    require_float32()
+
     def make_actor(player: GroupPolicy) -> nn.Module:
         if own.actor is not None:
             return _build(own.actor, player.spec, "actor")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError
 from mappo.models.actions import ActionCodec
-from mappo.models.actor import Actor
+from mappo.models.changes import layer_list
 from mappo.models.distribution import ILLEGAL, Action, Distribution
 from mappo.models.features import Featurizer
 from mappo.models.inputs import ActorSpec, Inputs
@@ -46,9 +46,11 @@ class Decisions:
 
 @dataclass(frozen=True)
 class PolicyStep:
+    """What one group saw and chose at one step."""
+
     inputs: Inputs  # [1, B, A, ...]
     action: Tree  # [B, A, ...] for the environment
-    state: ActorState  # to carry on with, if the move is played
+    state: ActorState  # to carry on with, if the action is taken
     decisions: Decisions | None = None  # if it was sampled from a trained policy
 
 
@@ -130,6 +132,7 @@ class GroupPolicy(Player):
         share = min(max((config.log_std - low) / (high - low), 0.01), 0.99)
         start = torch.full((self.codec.means,), log(share / (1 - share)))
         self.spread = nn.Parameter(start) if self.codec.means else None
+        self.built_layers = layer_list(self)
 
     def log_std(self) -> Tensor | None:
         """Bounded smoothly, since a clamped one could never come back from its bound."""
@@ -145,8 +148,7 @@ class GroupPolicy(Player):
     def forward(self, inputs: Inputs, memory: Tree) -> tuple[Distribution, Tree]:
         inputs, bfloat16 = self.with_agent_id(inputs), self.autocast and self.training
         outputs, memory = call_model(self.actor, inputs, memory, bfloat16)
-        if not isinstance(self.actor, Actor):  # a user's -inf would make the entropy NaN
-            outputs = outputs.clamp(min=ILLEGAL)
+        outputs = outputs.clamp(min=ILLEGAL)  # a logit of -inf would make the entropy NaN
         return Distribution(outputs, inputs.action_mask, self.codec.runs, self.log_std()), memory
 
     def initial_state(self, batch: int) -> ActorState:

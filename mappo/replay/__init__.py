@@ -1,9 +1,5 @@
-"""The fast path on a CPU: a function's kernel calls are recorded once, and then made in a row.
+"""Speed from outside the algorithm: its functions are recorded once, and then replayed.
 
-Networks this small spend as long in Python, autograd, views and allocation as in arithmetic, and a
-tape has none of those. It calls the same kernels on the same layouts, so it gives the same bits.
+On a CPU the recording is a tape of kernel calls (`tapes.py`), and on a GPU it is a CUDA graph
+(`graphs.py`). `guards.py` decides what may be replayed, and notices every change to it.
 """
-
-from mappo.replay.taped import Tapes
-
-__all__ = ["Tapes"]

@@ -1,4 +1,4 @@
-"""The fast path on a GPU: a function is recorded once as a CUDA graph, and then replayed.
+"""Replay on a GPU: a function is recorded once as a CUDA graph, and then replayed.
 
 Networks this small are bound by kernel launches, and a replay launches them all in one call. The
 function must keep what lasts in tensors that it changes in place, and never read one back.
@@ -6,11 +6,15 @@ function must keep what lasts in tensors that it changes in place, and never rea
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
+from mappo.algorithm.execution import Replay
 from mappo.errors import MappoWarning
+from mappo.replay.guards import NotReplayable, dependencies
 from mappo.trees import named_leaves
 
 T = TypeVar("T")
@@ -55,8 +59,8 @@ class CudaRecorder:
                 return function(), graph.replay
 
 
-class Replayed(Generic[T]):
-    """Calls like `function`. Its outputs are the same tensors each time, with new values.
+class CudaReplay(Replay):
+    """Replays one method, whose arguments and outputs are the same tensors in every call.
 
     A replay skips the Python, so a task's step counter must be its `clock`: there is one graph for
     each clock that a call starts at, and the clock is then set to where that call left it.
@@ -65,25 +69,33 @@ class Replayed(Generic[T]):
     def __init__(
         self,
         what: str,
-        function: Callable[[], T],
         generators: Sequence[torch.Generator],
         recorder: CudaRecorder,
+        *,
+        own_code: bool,
         task: Any = None,
     ) -> None:
-        self._what, self._function, self._generators = what, function, generators
-        self._recorder, self._task = recorder, task
+        self._what, self._generators, self._own_code = what, generators, own_code
+        self._recorder, self._task, self._dependencies = recorder, task, list[Any]()
         self._warm: set[Hashable] = set()
-        self.graphs: dict[Hashable, tuple[T, Callable[[], None], Hashable]] = {}
+        self.graphs: dict[Hashable, tuple[Any, Callable[[], None], Hashable]] = {}
         self.failed = False
 
-    def __call__(self) -> T:
-        if self.failed:
-            return self._function()
+    def __call__(self, method: Any, model: nn.Module | None = None) -> Any:
+        try:
+            found = dependencies(method, model, self._own_code)
+        except NotReplayable:
+            return method
+        if found != self._dependencies:
+            self._dependencies, self._warm, self.graphs = found, set(), {}
+        return method if self.failed else lambda *given: self._run(partial(method, *given))
+
+    def _run(self, function: Callable[[], Any]) -> Any:
         clock = self._clock()
         if clock not in self._warm:
             self._warm.add(clock)
             before = self._task_tensors()
-            outputs, problem = self._recorder.warm_up(self._function)
+            outputs, problem = self._recorder.warm_up(function)
             if moved := [k for k, x in self._task_tensors().items() if before.get(k) is not x]:
                 problem = f"the task replaces its {moved[0]}, which it must change in place."
             if problem:
@@ -91,12 +103,12 @@ class Replayed(Generic[T]):
             return outputs
         if clock not in self.graphs:
             try:
-                outputs, replay = self._recorder.record(self._function, self._generators)
+                outputs, replay = self._recorder.record(function, self._generators)
             except RuntimeError as error:
                 cause = error.__context__ or error  # ending a broken capture raises once more
                 self._give_up(str(cause).partition("\n")[0])
                 self._set_clock(clock)
-                return self._function()
+                return function()
             self.graphs[clock] = outputs, replay, self._clock()
         outputs, replay, end = self.graphs[clock]
         replay()

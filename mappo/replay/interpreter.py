@@ -1,18 +1,16 @@
 """Making a list of kernel calls in a row, without Python's lock.
 
-Each call from Python takes the lock and gives it back, so two lanes would keep putting each other
-to sleep. Torch's own graph interpreter makes them all in one call, and compiles nothing.
+Each call from Python takes the lock and gives it back, so two threads would keep putting each other
+to sleep. Torch's own graph interpreter makes them all in one call, and compiles nothing. It is
+not a public part of torch.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from mappo.errors import MappoWarning
 
 _core: Any = torch._C
 
@@ -26,29 +24,6 @@ class Step:
 
 def program(steps: Sequence[Step]) -> Callable[[], None]:
     """A function that takes the steps. Call it in inference mode."""
-    try:
-        return interpreted(steps)
-    except (AttributeError, RuntimeError, TypeError):  # this part of torch is not a public one
-        message = (
-            f"CPU tapes are slower with torch {torch.__version__}, whose interpreter refuses them."
-        )
-        warnings.warn(f"{message} Results are the same. torch 2.13 takes them.", MappoWarning, 1)
-        return from_python(steps)
-
-
-def from_python(steps: Sequence[Step]) -> Callable[[], None]:
-    def run() -> None:
-        for step in steps:
-            results = step.operation(**step.arguments)
-            results = results if isinstance(results, tuple) else (results,)
-            for target, result in zip(step.copies, results, strict=False):
-                if target is not None:
-                    target.copy_(result)
-
-    return run
-
-
-def interpreted(steps: Sequence[Step]) -> Callable[[], None]:
     graph = _core.Graph()
     # Tensors are inputs, not constants, so that torch assumes nothing about their values.
     tensors: list[Tensor] = []
@@ -65,7 +40,7 @@ def interpreted(steps: Sequence[Step]) -> Callable[[], None]:
         if isinstance(x, Tensor):
             tensors.append(x)
             return unpack.addOutput().setType(_core.TensorType.get())
-        if not isinstance(x, list):
+        if not isinstance(x, tuple):
             return graph.insertConstant(x)
         if isinstance(declared, _core.OptionalType):
             declared = declared.getElementType()

@@ -1,7 +1,6 @@
-"""From a recording to calls that are bound to memory of their own."""
+"""A recording, bound to memory so that it can be played."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
 from functools import cache
 from math import ceil
 from typing import Any
@@ -9,77 +8,112 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from mappo.replay.interpreter import Step, from_python
-from mappo.replay.recording import FILLS, Call, Place, Recording, swap, tensors
+from mappo.replay import interpreter
+from mappo.replay.interpreter import Step
+from mappo.replay.recording import Call, Recording, Window, WindowId
+from mappo.trees import tree_map
 
 ALIGNMENT = 64  # as torch's allocator has it; a product's rounding can depend on it
 
 
-def bind(recording: Recording, scratch: UntypedStorage) -> tuple[list[Step], list[Tensor]]:
-    """The steps to take in turn, and the tensors that then hold the outputs.
+class Playback:
+    """Its intermediate results lie in `scratch`, so only one that shares it may play at a time."""
 
-    What is neither an output nor a constant lives in `scratch`, which grows as needed.
-    """
-    kept = {place.buffer for place in recording.outputs}
-    calls = recording.needed()
-    writers = Counter(buffer for call in calls for buffer in call.writes)
-    constants, steps = list[Call](), list[Call]()
-    for call in calls:
-        fixed = call.name in FILLS and call.results and writers[call.results[0].buffer] == 1
-        (constants if fixed else steps).append(call)
-    kept |= {call.results[0].buffer for call in constants}
-    own = {buffer: UntypedStorage(recording.sizes[buffer]) for buffer in kept} | recording.outside
-    starts, size = _lay_out([(c.reads | c.writes) - own.keys() for c in steps], recording.sizes)
-    if size > scratch.nbytes():
-        scratch.resize_(0).resize_(size)  # from nothing, so that nothing is copied
+    @torch.inference_mode()  # whose tensors spare each call autograd's bookkeeping
+    def __init__(self, recording: Recording, scratch: UntypedStorage) -> None:
+        starts, size = _lay_out(recording)
+        if size > scratch.nbytes():
+            scratch.resize_(0).resize_(size)  # from nothing, so that nothing is copied
+        windows = list(recording.windows)
+        self._addresses: list[int | None] = [None] * recording.arguments
+        self._onto_arguments: dict[int, list[tuple[Tensor, Window]]] = defaultdict(list)
 
-    def tensor(place: Place) -> Tensor:
-        storage = own.get(place.buffer, scratch)
-        offset = place.offset + starts.get(place.buffer, 0) // place.dtype.itemsize
-        blank = torch.empty(0, dtype=place.dtype, device="cpu")
-        return blank.set_(storage, offset, place.shape, place.strides)
+        @cache
+        def tensor(index: int) -> Tensor:
+            window = windows[index]
+            x = torch.empty(0, dtype=window.dtype, device="cpu")
+            if window.buffer < recording.arguments:
+                self._onto_arguments[window.buffer].append((x, window))
+                return x
+            storage = recording.outside.get(window.buffer, scratch)
+            return _point(x, window, storage, starts.get(window.buffer, 0))
 
-    with torch.inference_mode():  # whose tensors spare each call autograd's bookkeeping
-        operand = cache(tensor)
-        from_python([_step(call, operand) for call in constants])()
-        bound = [_step(call, operand) for call in steps]
-    return bound, [tensor(place) for place in recording.outputs]
+        def bound(tree: Any) -> Any:
+            return tree_map(lambda x: tensor(x) if isinstance(x, WindowId) else x, tree)
+
+        steps = [_step(x, bound(x.arguments), bound(x.results), windows) for x in recording.calls]
+        self._run, self._outputs = interpreter.program(steps), bound(recording.outputs)
+
+    def __call__(self, arguments: list[Tensor]) -> Any:
+        """Play on these arguments, which are read where they lie. The outputs are new tensors."""
+        with torch.inference_mode():
+            for index, windows in self._onto_arguments.items():
+                x = arguments[index]
+                if x.data_ptr() != self._addresses[index]:
+                    self._addresses[index] = x.data_ptr()
+                    storage, start = x.untyped_storage(), int(x.storage_offset()) * x.itemsize
+                    for tensor, window in windows:
+                        _point(tensor, window, storage, start)
+            self._run()
+        return copies(self._outputs)
 
 
-def _lay_out(used: list[set[int]], sizes: list[int]) -> tuple[dict[int, int], int]:
-    """Where each buffer starts, and the bytes in all. One that is done with is written over."""
+def copies(tree: Any) -> Any:
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, tree)
+
+
+def _point(x: Tensor, window: Window, storage: UntypedStorage, start: int) -> Tensor:
+    """Make `x` that window onto a buffer that begins at byte `start` of the storage."""
+    return x.set_(storage, start // x.itemsize + window.offset, window.shape, window.strides)
+
+
+def _lay_out(recording: Recording) -> tuple[dict[int, int], int]:
+    """Where each new buffer starts, and the bytes in all. A used-up one is written over."""
+    older = {*recording.outside, *range(recording.arguments)}
+    used = [(call.reads | call.writes) - older for call in recording.calls]
+    used.append(recording.returned - older)
     last = {buffer: step for step, buffers in enumerate(used) for buffer in buffers}
     starts: dict[int, int] = {}
-    taken: list[tuple[int, int, int]] = []  # start, end and last step, by start
+    free: dict[int, list[int]] = defaultdict(list)  # by size
     size = 0
     for step, buffers in enumerate(used):
-        taken = [span for span in taken if span[2] >= step]
         for buffer in sorted(buffers - starts.keys()):
-            start, length = 0, ceil(sizes[buffer] / ALIGNMENT) * ALIGNMENT
-            for other_start, other_end, _ in taken:
-                if other_start - start >= length:
-                    break
-                start = max(start, other_end)
-            starts[buffer], size = start, max(size, start + length)
-            taken = sorted([*taken, (start, start + length, last[buffer])])
+            if spare := free[recording.sizes[buffer]]:
+                starts[buffer] = spare.pop()
+            else:
+                starts[buffer] = size
+                size += ceil(recording.sizes[buffer] / ALIGNMENT) * ALIGNMENT
+        for buffer in buffers:
+            if last[buffer] == step:
+                free[recording.sizes[buffer]].append(starts[buffer])
     return starts, size
 
 
-def _step(call: Call, tensor: Callable[[Place], Tensor]) -> Step:
-    arguments = {name: swap(tensor, x) for name, x in call.arguments.items()}
-    results = swap(tensor, call.results)
-    if call.name in ("clone", "_to_copy"):
+def _step(call: Call, arguments: dict[str, Any], results: Any, windows: list[Window]) -> Step:
+    """The call, changed so that it writes into `results` and allocates nothing."""
+    kernel = call.operation.overloadpacket.__name__
+    if kernel == "relu":  # whose own writing variant allocates, and then copies
+        return Step(torch.ops.aten.clamp_min.out, arguments | {"min": 0, "out": results[0]})
+    if kernel in ("clone", "_to_copy"):
         copy = {"self": results[0], "src": arguments["self"], "non_blocking": False}
         return Step(torch.ops.aten.copy_.default, copy)
-    for declared in call.operation._schema.arguments:
-        number = arguments[declared.name]
-        if str(declared.type) == "Tensor" and not isinstance(number, Tensor):  # as in `x * 2`
-            dtype = torch.result_type(next(tensors([*arguments.values()]), number), number)
-            arguments[declared.name] = torch.tensor(number, dtype=dtype, device="cpu")
+    if "memory_format" in arguments:  # the results have their layout already
+        arguments["memory_format"] = None
+    for name in _tensor_arguments(call.operation):
+        if not isinstance(number := arguments[name], Tensor):  # as in `x * 2`
+            other = next((windows[x] for x in call.arguments.values() if type(x) is WindowId), None)
+            like = number if other is None else torch.empty(1, dtype=other.dtype, device="cpu")
+            dtype = torch.result_type(like, number)
+            arguments[name] = torch.tensor(number, dtype=dtype, device="cpu")
     variant, names = _writing_variant(call.operation)
     if not (results and names) or any(result is None for result in results):
         return Step(call.operation, arguments, results)
     return Step(variant, arguments | dict(zip(names, results, strict=True)))
+
+
+@cache
+def _tensor_arguments(operation: Any) -> list[str]:
+    return [a.name for a in operation._schema.arguments if str(a.type) == "Tensor"]
 
 
 @cache

@@ -1,19 +1,18 @@
 """Noting the kernel calls of a function, and the memory that each reads and writes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mappo.trees import tree_items, tree_map
+
 # These take no more than a shape from their inputs.
-FILLS = {
-    *("scalar_tensor", "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones"),
-    *("full", "full_like", "new_full", "arange", "eye"),
-}
+_FILLS = {"zeros_like", "new_zeros", "ones_like", "new_ones", "full_like", "new_full"}
 _EMPTIES = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 _NO_KERNEL = {
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),  # views that are not marked so
@@ -22,9 +21,8 @@ _NO_KERNEL = {
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-@dataclass(frozen=True)
-class Place:
-    """A tensor without its values."""
+class Window(NamedTuple):
+    """A tensor without its values: a window onto one of the recording's buffers."""
 
     buffer: int
     dtype: torch.dtype
@@ -33,37 +31,47 @@ class Place:
     offset: int
 
 
+class WindowId(int):
+    """Stands for a tensor in a recorded call. It indexes `Recording.windows`."""
+
+
 @dataclass(frozen=True)
 class Call:
     operation: Any  # an overload in `torch.ops.aten`
-    arguments: dict[str, Any]  # all that it declares, with a `Place` for each tensor
-    results: list[Place]  # those that it makes; none if it works in place
-    reads: set[int]
+    arguments: dict[str, Any]  # all that it declares, with a `WindowId` for each tensor
+    results: tuple[Any, ...]  # the tensors that it makes; none if it works in place
+    reads: set[int]  # buffers
     writes: set[int]
 
     @property
-    def name(self) -> str:
-        return str(self.operation.overloadpacket.__name__)
+    def draws(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.operation.tags
 
 
 class Recording(TorchDispatchMode):
-    """Views leave no call, since a tape's memory never moves."""
+    """Buffer `i` is the memory of `arguments[i]`. Taking a view leaves no call."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Iterable[Tensor], most_calls: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
+        self.windows: dict[Window, WindowId] = {}
         self.sizes: list[int] = []  # of each buffer, in bytes
-        self.outside: dict[int, UntypedStorage] = {}  # the buffers that were there before
-        self.outputs: list[Place] = []
+        self.outside: dict[int, UntypedStorage] = {}  # weights and all else that was there before
+        self.outputs: Any = None
         self.problem: str | None = None  # why these calls cannot be repeated
+        self.too_long, self._most_calls = False, most_calls
         # Not a WeakKeyDictionary: a Ctrl-C that falls into one of its callbacks is lost.
         self._buffers: dict[int, tuple[ref[UntypedStorage], int]] = {}
+        self.arguments = len([self.identify(x, new=True) for x in arguments])
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first call would import the compiler, which takes a second
 
-    def place(self, x: Tensor, new: bool = False) -> Place:
+    def identify(self, x: Any, new: bool = False) -> Any:
+        """The id of a tensor's window. Anything else is returned as it is."""
+        if not isinstance(x, Tensor):
+            return x
         storage = x.untyped_storage()
         known, buffer = self._buffers.get(id(storage), (None, 0))
         if known is None or known() is not storage:
@@ -73,59 +81,68 @@ class Recording(TorchDispatchMode):
             if not new:
                 self.outside[buffer] = storage
         self.sizes[buffer] = storage.nbytes()
-        return Place(buffer, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
+        window = Window(buffer, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
+        return self.windows.setdefault(window, WindowId(len(self.windows)))
 
-    def __torch_dispatch__(
-        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name, tags = kwargs or {}, operation.overloadpacket.__name__, operation.tags
-        result = operation(*args, **kwargs)
-        if operation.namespace != "aten" or name == "lift_fresh" or _READS_VALUES & {*tags}:
-            self.problem = f"it calls {operation}, which a tape cannot repeat."
-        elif name in _EMPTIES:
-            self.place(result, new=True)
-        elif not (operation.is_view or name in _NO_KERNEL or torch.Tag.inplace_view in tags):
-            self._note(operation, args, kwargs, result)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if not (self.problem or self.too_long):
+            try:
+                self._note(func, args, kwargs or {}, result)
+            except Exception as error:  # the function itself must still get its result
+                self.problem = f"it calls {func}, which a tape cannot repeat ({error})"
         return result
 
     def _note(self, operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name, tags = operation.overloadpacket.__name__, operation.tags
+        by_position = name == "index" and all(x is None or x.dtype == torch.long for x in args[1])
+        if _READS_VALUES.intersection(tags) and not by_position:
+            raise ValueError("it depends on a tensor's values")
+        if operation.namespace != "aten" or name == "lift_fresh":
+            raise ValueError("it takes data from outside torch")
+        if name in _EMPTIES:
+            self.identify(result, new=True)
+        if name in _EMPTIES | _NO_KERNEL or operation.is_view or torch.Tag.inplace_view in tags:
+            return
+
         declared = operation._schema.arguments
         given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
-        arguments = {a.name: swap(self.place, given.get(a.name, a.default_value)) for a in declared}
-        changed = [arguments[a.name] for a in declared if a.alias_info and a.alias_info.is_write]
-        made = [] if changed else result if isinstance(result, tuple) else [result]
+        given = {a.name: given.get(a.name, a.default_value) for a in declared}
+        given = {key: tuple(x) if isinstance(x, list) else x for key, x in given.items()}
+        arguments = tree_map(self.identify, given)
+        changed = tuple(given[a.name] for a in declared if a.alias_info and a.alias_info.is_write)
+        made = () if changed else result if isinstance(result, tuple) else (result,)
         if not all(x is None or isinstance(x, Tensor) for x in made):
-            self.problem = f"it calls {operation}, which a tape cannot repeat."
-        results = swap(lambda x: self.place(x, new=True), made)
-        read = [] if operation.overloadpacket.__name__ in FILLS else [*arguments.values()]
-        reads, writes = ({x.buffer for x in tensors(xs)} for xs in (read, [changed, results]))
-        self.calls.append(Call(operation, arguments, results, reads, writes))
+            raise ValueError("its result is no tensor")
+        results = tree_map(lambda x: self.identify(x, new=True), made)
+        # Batch norm changes its running statistics without declaring it.
+        written = (changed, made, given.get("running_mean"), given.get("running_var"))
+        reads = set() if name in _FILLS else self.buffers(given)
+        self.calls.append(Call(operation, arguments, results, reads, self.buffers(written)))
+        self.too_long = len(self.calls) > self._most_calls
+
+    def buffers(self, tree: Any) -> set[int]:
+        """The buffers of a tree's tensors, which have all been identified."""
+        tensors = (x for _, x in tree_items(tree) if isinstance(x, Tensor))
+        return {self._buffers[id(x.untyped_storage())][1] for x in tensors}
+
+    def finish(self, result: Any) -> None:
+        """Note the outputs. Keep the calls that reach them, older memory or a random stream."""
+        self.outputs = tree_map(self.identify, result)
+        self.returned = self.buffers(result)
+        wanted, needed = {*self.returned, *self.outside, *range(self.arguments)}, []
+        for call in reversed(self.calls):
+            if call.writes & wanted or call.draws:
+                wanted |= call.reads
+                needed.append(call)
+        self.calls = needed[::-1]
 
     def repeats(self, other: "Recording") -> bool:
-        facts = [(x.calls, x.outside, x.outputs, x.problem) for x in (self, other)]
+        facts = [(x.calls, x.windows, x.outside, x.outputs, x.problem) for x in (self, other)]
         return facts[0] == facts[1]
 
-    def needed(self) -> list[Call]:
-        """The calls that reach an output, memory outside, or a random stream."""
-        wanted, calls = {place.buffer for place in self.outputs} | set(self.outside), []
-        for call in reversed(self.calls):
-            if call.writes & wanted or torch.Tag.nondeterministic_seeded in call.operation.tags:
-                wanted |= call.reads
-                calls.append(call)
-        return calls[::-1]
 
-
-def swap(function: Callable[[Any], Any], argument: Any) -> Any:
-    """An argument with each of its tensors or places mapped."""
-    if isinstance(argument, list | tuple):
-        return [swap(function, x) for x in argument]
-    return function(argument) if isinstance(argument, Tensor | Place) else argument
-
-
-def tensors(argument: Any) -> Iterator[Any]:
-    """The tensors or places in an argument or a result."""
-    if isinstance(argument, list | tuple):
-        for x in argument:
-            yield from tensors(x)
-    elif isinstance(argument, Tensor | Place):
-        yield argument
+def alias(x: Tensor) -> Tensor:
+    """The same memory under a storage of its own, by which a recording knows an argument."""
+    storage = x.untyped_storage()[x.storage_offset() * x.itemsize :]
+    return x.new_empty(0).set_(storage, 0, x.shape, x.stride())

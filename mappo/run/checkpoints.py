@@ -37,6 +37,7 @@ class Checkpoint:
     shared: dict[str, Tensor]  # networks and optimisers
     episodes: list[dict[str, Tensor]]  # each rank's; empty where episodes cannot be saved
     device: str  # the kind, on which random streams depend
+    changed_layers: dict[str, str]  # those that were changed after the models were built
 
     def to_bytes(self) -> bytes:
         tensors = dict(self.shared)
@@ -46,6 +47,7 @@ class Checkpoint:
             "counters": asdict(self.counters),
             "ranks": len(self.episodes),
             "device": self.device,
+            "changed_layers": self.changed_layers,
         }
         return pack({"policy": self.policy, "checkpoint": run}, tensors)
 
@@ -59,9 +61,8 @@ class Checkpoint:
             {k.removeprefix(prefix): tensors.pop(k) for k in list(tensors) if k.startswith(prefix)}
             for prefix in (f"rank{rank}/" for rank in range(run["ranks"]))
         ]
-        return cls(
-            Counters(**run["counters"]), document["policy"], tensors, episodes, run["device"]
-        )
+        counters, changed = Counters(**run["counters"]), run.get("changed_layers", {})
+        return cls(counters, document["policy"], tensors, episodes, run["device"], changed)
 
 
 def save(run: Path, checkpoint: Checkpoint, keep: int, best: bool) -> None:

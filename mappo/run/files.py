@@ -19,7 +19,7 @@ from torch import Tensor
 
 from mappo.errors import RunError, UsageError
 
-FORMAT = 1
+FORMAT = 2
 PARTIAL = ".partial"
 
 

@@ -2,16 +2,17 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mappo.config.keys import ModelConfig
-from mappo.errors import UsageError
+from mappo.errors import MappoWarning, UsageError
+from mappo.models.changes import changed_layers, list_changes
 from mappo.models.features import is_grid
 from mappo.models.networks import Maker, OwnModels, build_policy
 from mappo.models.players import GroupPolicy
@@ -20,6 +21,7 @@ from mappo.run.files import DamagedFile, unpack
 from mappo.spaces import flat_width, leaves
 from mappo.spec import GroupSpec
 from mappo.system.imports import load_object
+from mappo.system.randomness import borrowed_torch_stream
 
 POLICY = "policy.safetensors"
 ROLES = ("encoder", "actor")  # what a policy may have of the user's own
@@ -44,6 +46,7 @@ def describe(policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> di
         "groups": {name: group_to_json(policy.group) for name, policy in policies.items()},
         "model": config.model_dump(exclude={"encoder", "actor", "critic"}),
         "code": dict(code),
+        "changed_layers": {k: changed_layers(x, x.built_layers) for k, x in policies.items()},
     }
 
 
@@ -61,30 +64,41 @@ def read(
     """Each group's policy, and the names of the user's own models among them."""
     file = locate(path)
     document, tensors = unpack(file)
-    groups, config, code = _parsed(document, file)
+    groups, config, code, changed = _parsed(document, file)
     fewest = sum(_fewest_weights(group, config) for group in groups.values())
     if not code and fewest > sum(x.numel() for x in tensors.values()):
         raise DamagedFile(f"{file} does not describe a policy (its layers outsize its weights).")
     own = OwnModels(**{role: _maker(role, name, own, trust) for role, name in code.items()})
     policies = {}
     for name, group in groups.items():
-        with torch.random.fork_rng(devices=[]):  # first weights, drawn only to be overwritten
+        with borrowed_torch_stream():  # first weights, drawn only to be overwritten
             policies[name] = build_policy(group, config, own)
         prefix = actor_prefix(name)
         mine = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
+        was = (
+            f"Group {name!r} was trained with layers that were changed later: {changed.get(name)}."
+        )
         try:
             policies[name].load_state_dict(mine)
         except RuntimeError as error:
+            if name in changed:
+                raise UsageError(
+                    f"{file}: {was} A file cannot rebuild them. Resume the run with the callback "
+                    "that changes them in on_start, and take trainer.policy."
+                ) from None
             raise UsageError(
                 f"{file}: the weights of group {name!r} do not fit the model. Load it with the "
                 f"model that it was trained with. {str(error).splitlines()[1].strip():.160}"
             ) from None
+        if name in changed:
+            advice = f"It acts without those changes until you make them in modules[{name!r}]."
+            warnings.warn(f"{was} {advice}", MappoWarning, stacklevel=3)
     return policies, code
 
 
 def _parsed(
     document: Mapping[str, Any], file: Path
-) -> tuple[dict[str, GroupSpec], ModelConfig, dict[str, str]]:
+) -> tuple[dict[str, GroupSpec], ModelConfig, dict[str, str], dict[str, str]]:
     """The inverse of `describe`. Anyone can write a checksum, so the contents may be anything."""
     try:
         description = document["policy"]
@@ -93,6 +107,9 @@ def _parsed(
             raise ValueError(f"its spaces have over {MOST_ENTRIES:,} entries")
         groups = {name: group_from_json(group) for name, group in description["groups"].items()}
         config, code = ModelConfig(**description["model"]), dict(description["code"])
+        changed = {
+            k: list_changes(x) for k, x in description.get("changed_layers", {}).items() if x
+        }
         # Group names become file names.
         if not groups or not all(
             re.fullmatch(r"[\w-]+", k) and g.agents for k, g in groups.items()
@@ -103,7 +120,7 @@ def _parsed(
     except Exception as error:  # Gymnasium and pydantic refuse bad values in many ways
         problem = f"{type(error).__name__}: {' '.join(str(error).split()):.120}"
         raise DamagedFile(f"{file} does not describe a policy ({problem}).") from None
-    return groups, config, code
+    return groups, config, code, changed
 
 
 def _fewest_weights(group: GroupSpec, config: ModelConfig) -> int:

@@ -12,8 +12,9 @@ from mappo.config import Config
 from mappo.errors import UsageError
 from mappo.inference.fixed import fixed_players
 from mappo.models.checks.behaviour import check_models
-from mappo.models.networks import Networks, OwnModels
+from mappo.models.networks import Networks, OwnModels, require_float32
 from mappo.system.imports import load_object, object_name
+from mappo.system.randomness import borrowed_torch_stream
 from mappo.system.ranks import ALONE, Ranks
 from mappo.training.plan import Plan, make_plan, resolve_device
 
@@ -43,13 +44,14 @@ def build_parts(
 ) -> RunParts:
     if env is None and config.env.id is None:
         raise UsageError("No environment was given. Set env.id, or pass env= to the Trainer.")
+    require_float32()
     config = _without_overruled_code(config, env, own)
     own = _with_named_models(own, config)
     device = resolve_device(config.device)
     source = open_source(config.env, env, device)
     plan = ranks.gather(make_plan(config, source, device, own))[0]
     config = plan.config
-    with torch.random.fork_rng(devices=[]):
+    with borrowed_torch_stream():
         torch.default_generator.manual_seed(stream_seed(plan.seed, "weights"))
         fixed = fixed_players(plan.spec, config.fixed, config.model, device, config.trust)
         networks = Networks(plan.spec, config.model, config.critic, own, fixed)

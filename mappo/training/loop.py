@@ -1,24 +1,28 @@
 """The training loop with nothing around it: collect, check, update, count."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mappo.adapters.wrappers import TerminalTimeLimits, regrouped
+from mappo.adapters.wrappers import EmptySlotRewards, TerminalTimeLimits, regrouped
 from mappo.algorithm.collector import Collector
 from mappo.algorithm.episodes import EpisodeLog, Episodes
+from mappo.algorithm.execution import AS_WRITTEN
 from mappo.algorithm.faults import any_fault, name_fault
 from mappo.algorithm.learner import Learner
 from mappo.algorithm.minibatches import Chunking
 from mappo.algorithm.passes import ActorPass, CriticPass
-from mappo.algorithm.rollout import Entries, Rollout
+from mappo.algorithm.rollout import Rollout, let_edit
 from mappo.algorithm.schedules import Rates, scheduled
 from mappo.algorithm.teams import DeathMasking, Teams
-from mappo.errors import RunError
-from mappo.replay.graphs import CudaRecorder, Replayed, warn_eager
+from mappo.errors import RunError, UsageError
+from mappo.replay.choice import cpu_replay
+from mappo.replay.graphs import CudaRecorder, CudaReplay, warn_eager
+from mappo.spec import BatchedEnv
 from mappo.system.ranks import ALONE, Ranks
 from mappo.training.build import RunParts, stream_seed
 from mappo.trees import named_leaves, tree_map, with_leaves
@@ -34,24 +38,19 @@ class Loop:
         critic_terms: Sequence[Callable[[CriticPass], Tensor]] = (),
     ) -> None:
         plan, device = parts.plan, parts.device
-        config, self.networks, self.ranks = plan.config, parts.networks, ranks
-        self.config, self.env_steps = config, env_steps
+        config, networks = plan.config, parts.networks
+        self.config, self.networks, self.ranks, self.env_steps = config, networks, ranks, env_steps
         self.steps_per_update = plan.envs * plan.length * ranks.size
         tf32 = config.precision != "float32" if device.type == "cuda" else None
         if config.precision == "bfloat16":
-            self.networks.use_bfloat16()
-        taped = config.cpu_tapes and device.type == "cpu" and config.precision != "bfloat16"
+            networks.use_bfloat16()
+        if config.replay != "off":
+            networks.use_fused_memory()
         teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
 
-        self.env: Any = parts.source.open(
-            plan.envs, plan.workers, state=self.networks.state is not None
-        )
+        self.env: Any = parts.source.open(plan.envs, plan.workers, state=networks.state is not None)
         try:
-            env = regrouped(self.env, plan.spec, device)
-            self._death_masking = DeathMasking(env) if teams else None
-            env = self._death_masking or env
-            if config.env.time_limit == "terminal":
-                env = TerminalTimeLimits(env)
+            env = self._wrapped(regrouped(self.env, plan.spec, device))
             # With the step in the seeds, a run that must restart its episodes gets new ones.
             view = env.reset(stream_seed(plan.seed, "environment", ranks.rank, env_steps))
             self.generator = torch.Generator(device)
@@ -59,59 +58,62 @@ class Loop:
             self.collector = Collector(
                 env,
                 view,
-                self.networks,
+                networks,
                 self.generator,
-                plan.length,
-                config.model.chunk,
-                plan.block_steps,
+                length=plan.length,
+                chunk=config.model.chunk,
+                block_steps=plan.block_steps,
                 keep_outputs=config.ppo.kl_penalty > 0,
                 tf32=tf32,
-                taped=taped,
             )
         except BaseException:
             self.env.close()
             raise
         chunk = self.collector.rollout.chunk
         chunking = Chunking(plan.length, plan.envs, chunk, config.ppo.minibatches, plan.block_steps)
+        # Ranks must round their optimiser steps alike, so they do not divide their threads.
+        threads = plan.threads if ranks.size == 1 else 1
+        self.collector.replay = cpu_replay(config, networks, chunking, threads)
         self.learner = Learner(
-            self.networks,
+            networks,
             config.ppo,
             chunking,
             self.generator,
-            teams,
-            ranks,
-            actor_terms,
-            critic_terms,
-            tf32,
-            plan.threads if taped else 0,
+            teams=teams,
+            ranks=ranks,
+            actor_terms=actor_terms,
+            critic_terms=critic_terms,
+            tf32=tf32,
+            replay=self.collector.replay,
         )
         groups = plan.spec.groups
         self._logs = {k: EpisodeLog(plan.envs, len(g.agents), device) for k, g in groups.items()}
         self.episodes: dict[str, Episodes] = {}  # those that the latest rollout touched
-        self._rates = Rates(*torch.zeros(3, device=device))  # a graph can only read tensors
-        self._entries = Entries(self.collector.rollout)
-        self._count = self.collector.tapes(self._count_episodes)
-        self._collect: Callable[[], Any] = self._collect_and_count
-        self._update: Callable[[], Any] = lambda: self.learner.update(
-            self.collector.rollout, self._rates
-        )
-        if config.cuda_graphs and device.type == "cuda":
+        self._rates = Rates(*torch.zeros(3, device=device))  # a replay would freeze plain numbers
+        self._agreed = set(networks.state_dict(keep_vars=True).values())  # equal on all ranks
+        self._replay_rollout = self._replay_update = AS_WRITTEN
+        if config.cuda_graphs and config.replay != "off" and device.type == "cuda":
             self.replay_graphs(CudaRecorder(device))
+
+    def _wrapped(self, env: BatchedEnv) -> BatchedEnv:
+        env = self._rewards = EmptySlotRewards(env)
+        self._death_masking = DeathMasking(env) if self.config.env.reward == "team" else None
+        env = self._death_masking or env
+        return TerminalTimeLimits(env) if self.config.env.time_limit == "terminal" else env
 
     def prime(self) -> None:
         """Take statistics from the first observations, which may be far from unit scale."""
-        view, players = self.collector.view, self.collector.players
-        groups = {name: player.preprocess(view.groups[name]) for name, player in players.items()}
+        view, players = self.collector.view, self.networks.players
+        groups = {name: players[name].preprocess(view.groups[name]) for name in players}
         self.networks.learn_statistics(self.networks.critic_inputs(view, groups), self.ranks)
 
     def step(self, on_rollout: Callable[[Rollout], None] | None = None) -> dict[str, float]:
         """One rollout and one update. Returns their metrics, which is all that the host reads."""
-        started, rollout = perf_counter(), self.collector.rollout
-        self.episodes, sums, fault = self._collect()
+        started, rollout, networks = perf_counter(), self.collector.rollout, self.networks
+        self.episodes, sums, fault = self._replay_rollout(self._collect, networks)()
         sums = self._over_ranks(sums | {"fault": fault})
         if on_rollout:
-            on_rollout(rollout)
-            self._entries.put_back()
+            let_edit(rollout, on_rollout)
         if rollout.done.is_cuda:
             torch.cuda.synchronize(rollout.done.device)  # for the time per phase
         collected = perf_counter()
@@ -119,55 +121,76 @@ class Loop:
         horizon = self.config.schedule_steps or self.config.steps
         rates = scheduled(self.config.ppo, self.env_steps / horizon)
         tree_map(Tensor.fill_, self._rates, rates)
-        tensors = self._update()
+        self._agree_on_models()
+        self.learner.follow_models(rollout)  # which cannot be part of a CUDA graph
+        tensors = self._replay_update(self.learner.update, networks)(rollout, self._rates)
+
+        metrics = self._read_and_check(tensors, sums)
+        self.env_steps += self.steps_per_update
+        metrics |= {"lr": rates.lr, "entropy_weight": rates.entropy}
+        metrics |= {"time/collect": collected - started, "time/update": perf_counter() - collected}
+        return metrics
+
+    def replay_graphs(self, recorder: CudaRecorder) -> None:
+        """From here on, capture and replay what can be."""
+        graph = partial(CudaReplay, recorder=recorder, own_code=self.config.replay == "all")
+        if hasattr(self.env, "clock") and hasattr(self.env, "generator"):
+            generators = [self.generator, self.env.generator]
+            self._replay_rollout = graph("The rollout", generators, task=self.env)
+        else:
+            warn_eager("The rollout", "that needs a tensor task with a `clock` and a `generator`.")
+        if self.config.ppo.target_kl is None and self.ranks.size == 1:
+            self._replay_update = graph("The update", [self.generator])
+        else:
+            warn_eager("The update", "it has a KL stop or several ranks.")
+
+    def _collect(self) -> tuple[dict[str, Episodes], dict[str, Tensor], Tensor]:
+        """Collect. Returns the episodes, a `[sum, count]` for each mean, and the fault flag."""
+        rollout, episodes, sums = self.collector.collect(), {}, {}
+        for name, log in self._logs.items():
+            reward, live = rollout.outcomes[name].reward, rollout.inputs.groups[name].live
+            episodes[name] = log.add(reward, live, rollout.done)
+            sums[f"return/{name}"], sums[f"episode_length/{name}"] = episodes[name].sums()
+            sums[f"step_reward/{name}"] = torch.stack([reward.sum(), live.sum()])
+        sums |= {f"info/{name}": x for name, x in self.collector.metrics.items()}
+        return episodes, sums, any_fault(rollout, self.networks).expand(2)
+
+    def _read_and_check(
+        self, tensors: dict[str, Tensor], sums: dict[str, Tensor]
+    ) -> dict[str, Any]:
+        """The metrics as numbers, unless the rollout or a loss had a fault."""
         actors = self.learner.actors.items()
-        flags = {f"the actor of group {k!r}": actor.optimizer.diverged for k, actor in actors}
-        flags["the critic"] = self.learner.critic.optimizer.diverged
-        metrics, totals, diverged = _read(tensors, sums, flags)
+        flags = {f"the actor of group {k!r}": actor.optimizer.non_finite for k, actor in actors}
+        flags["the critic"] = self.learner.critic.optimizer.non_finite
+        metrics, totals, non_finite = _read(tensors, sums, flags)
         if totals.pop("fault")[0]:
             before = self.env_steps // self.steps_per_update * self.collector.length
-            raise name_fault(rollout, self.networks, before)
-        if culprits := [name for name, flag in diverged.items() if flag]:
+            raise name_fault(self.collector.rollout, self.networks, before)
+        if culprits := [name for name, flag in non_finite.items() if flag]:
             raise RunError(
                 f"The loss or gradient of {' and '.join(culprits)} became NaN or infinite after "
                 f"{self.env_steps:,} steps. That step was not taken. Lower ppo.lr, or look for a "
                 "division or a logarithm in a model or loss term of your own, which also gets rows "
                 "of zeros for absent agents."
             )
-        self.env_steps += self.steps_per_update
         metrics["optimizer_steps"] = int(metrics["optimizer_steps"])
-        metrics |= {"lr": rates.lr, "entropy_weight": rates.entropy}
-        metrics |= {"time/collect": collected - started, "time/update": perf_counter() - collected}
         return {name: total / count for name, (total, count) in totals.items() if count} | metrics
 
-    def replay_graphs(self, recorder: CudaRecorder) -> None:
-        """From here on, capture and replay what can be."""
-        generators = [self.generator]
-        if hasattr(self.env, "clock") and hasattr(self.env, "generator"):
-            both = [*generators, self.env.generator]
-            self._collect = Replayed("The rollout", self._collect, both, recorder, self.env)
-        else:
-            warn_eager("The rollout", "that needs a tensor task with a `clock` and a `generator`.")
-        terms = self.learner.has_terms  # a replay skips their Python
-        if self.config.ppo.target_kl is not None or self.ranks.size > 1 or terms:
-            warn_eager("The update", "it has a KL stop, several ranks, or a loss term of yours.")
+    def _agree_on_models(self) -> None:
+        """A layer that was added on every rank gets the first weights of rank 0."""
+        if self.ranks.size == 1:
             return
-        self._update = Replayed("The update", self._update, generators, recorder)
-
-    def _collect_and_count(self) -> tuple[dict[str, Episodes], dict[str, Tensor], Tensor]:
-        """Collect. Returns the episodes, a `[sum, count]` for each mean, and the fault flag."""
-        self.collector.collect()
-        episodes, sums, fault = self._count()
-        return episodes, sums | {f"info/{k}": x for k, x in self.collector.metrics.items()}, fault
-
-    def _count_episodes(self) -> tuple[dict[str, Episodes], dict[str, Tensor], Tensor]:
-        rollout, episodes, sums = self.collector.rollout, {}, {}
-        for name, log in self._logs.items():
-            reward, live = rollout.outcomes[name].reward, rollout.inputs.groups[name].live
-            episodes[name] = log.add(reward, live, rollout.done)
-            sums[f"return/{name}"], sums[f"episode_length/{name}"] = episodes[name].sums()
-            sums[f"step_reward/{name}"] = torch.stack([reward.sum(), live.sum()])
-        return episodes, sums, any_fault(rollout, self.networks).expand(2)
+        tensors = self.networks.state_dict(keep_vars=True)
+        mine = {(k, x.shape, x.requires_grad, x in self._agreed) for k, x in tensors.items()}
+        if different := {x[0] for theirs in self.ranks.gather(mine) for x in mine ^ theirs}:
+            raise UsageError(
+                f"{min(different)} was replaced, added or frozen on some ranks only. Change the "
+                "models in the same way, and at the same update, on every rank."
+            )
+        for x in tensors.values():
+            if x not in self._agreed:
+                self.ranks.copy_first(x.detach())
+        self._agreed = set(tensors.values())
 
     def _over_ranks(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.ranks.size == 1:
@@ -197,6 +220,9 @@ class Loop:
         self.env.load_state_dict(tree["env"])
         self.generator.set_state(tree["generator"])
         tree_map(Tensor.copy_, self._episode_tree()["carried"], tree["carried"])
+        for name, live in self._rewards.live.items():  # as the environment itself had it
+            dead = self._death_masking.dead[name] if self._death_masking else torch.zeros_like(live)
+            live.copy_(self.collector.view.groups[name].live & ~dead)
 
     def _episode_tree(self) -> dict[str, Any]:
         return {
@@ -204,7 +230,7 @@ class Loop:
             "generator": self.generator.get_state(),
             "carried": {
                 "view": self.collector.view,
-                "recalls": self.collector.recalls,
+                "recalls": self.collector.states,
                 "critic_memory": self.collector.critic_memory,
                 "episodes": {name: log.open for name, log in self._logs.items()},
                 "dead": self._death_masking and self._death_masking.dead,

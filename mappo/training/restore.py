@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mappo.errors import UsageError
+from mappo.models.changes import changed_layers, list_changes
 from mappo.run import checkpoints, policy_file
 from mappo.run.checkpoints import Checkpoint, Counters
 from mappo.run.files import unpack
@@ -25,30 +26,60 @@ def snapshot(loop: Loop, counters: Counters, policy: dict[str, Any], gather: boo
     elif gather:
         episodes = loop.ranks.gather(tree_map(Tensor.cpu, loop.episode_state()))
     shared = tree_map(torch.clone, loop.shared_state())
-    return Checkpoint(counters, policy, shared, episodes, loop.generator.device.type)
+    changed = changed_layers(loop.networks, loop.networks.built_layers)
+    return Checkpoint(counters, policy, shared, episodes, loop.generator.device.type, changed)
 
 
 def roll_back(loop: Loop, checkpoint: Checkpoint) -> None:
-    """Undo what an unfinished update did to the networks."""
-    _copy(loop.shared_state(), checkpoint.shared)
+    """Put back each of the checkpoint's tensors that the networks still have."""
+    saved, live = checkpoint.shared, loop.shared_state()
+    _copy({k: x for k, x in live.items() if k in saved and saved[k].shape == x.shape}, saved)
 
 
-def start(loop: Loop, checkpoint: Checkpoint | None) -> list[str]:
-    """Bring a new loop to where its run stands. Returns what the user should be told."""
-    if checkpoint is not None:
-        return _resume(loop, checkpoint)
+def begin(loop: Loop) -> list[str]:
+    """Ready a loop for a new run. Returns what the user should be told."""
     loop.prime()
     return _warm_start(loop, loop.config.init_from) if loop.config.init_from else []
 
 
-def _resume(loop: Loop, checkpoint: Checkpoint) -> list[str]:
-    if mismatch := _mismatch(loop.shared_state(), checkpoint.shared):
-        raise UsageError(
-            f"The checkpoint does not fit this run: {mismatch}. Keep the run's spaces and groups. "
-            "A run that was given its models in code needs them again: Trainer.resume(run, "
-            "encoder=...)."
+def resume(loop: Loop, checkpoint: Checkpoint) -> list[str]:
+    """Bring a loop to where its run stands. Returns what the user should be told."""
+    saved, changed = _with_frozen_layers(loop, checkpoint.shared), checkpoint.changed_layers
+    was = f"This run's layers were changed after they were built: {list_changes(changed)}."
+    again = f"{was} Change them in the same way in a callback's on_start."
+    if mismatch := _mismatch(loop.shared_state(), saved):
+        advice = (
+            "Keep the run's spaces and groups. A run that was given its models in code needs them "
+            "again: Trainer.resume(run, encoder=...)."
         )
-    _copy(loop.shared_state(), checkpoint.shared)
+        raise UsageError(
+            f"The checkpoint does not fit this run: {mismatch}. {again if changed else advice}"
+        )
+    _copy(loop.shared_state(), saved)
+    lost = changed.items() - changed_layers(loop.networks, loop.networks.built_layers).items()
+    notes = [f"{again} Until then it trains without those changes."] if lost else []
+    return notes + _resume_episodes(loop, checkpoint)
+
+
+def _with_frozen_layers(loop: Loop, saved: Tensors) -> Tensors:
+    """Freeze and thaw what the run had. Returns the saved tensors, in today's format."""
+    saved, learner = dict(saved), loop.learner
+    prefixes = [*(f"learner/actors/{name}/" for name in learner.actors), "learner/critic/"]
+    for prefix, network in zip(prefixes, learner.learners, strict=True):
+        parameters = list(network.model.parameters())
+        if prefix + "steps" in saved and prefix + "trained" not in saved:
+            # In format 1 nothing froze or thawed, and all parameters shared one count of steps.
+            trained = saved[prefix + "trained"] = torch.tensor(
+                [p.requires_grad for p in parameters]
+            )
+            saved[prefix + "counts"] = saved[prefix + "steps"].expand(int(trained.sum()))
+        if len(flags := saved.get(prefix + "trained", torch.zeros(0))) == len(parameters):
+            for parameter, flag in zip(parameters, flags.tolist(), strict=True):
+                parameter.requires_grad_(bool(flag))
+    return saved
+
+
+def _resume_episodes(loop: Loop, checkpoint: Checkpoint) -> list[str]:
     ranks, device = loop.ranks, loop.generator.device.type
     if not loop.can_save_episodes:
         why = "This environment's state cannot be saved"

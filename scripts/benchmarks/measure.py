@@ -11,7 +11,7 @@ from time import perf_counter
 import psutil
 
 from benchmarks.workloads import WORKLOADS
-from mappo.cli.process import spin_briefly
+from mappo.cli.process import keep_freed_memory, spin_briefly
 
 
 def train(name: str, device: str, seconds: float, overrides: list[str]) -> dict[str, float]:
@@ -90,6 +90,7 @@ def main(name: str, device: str, seconds: str, *overrides: str) -> None:
             found = {"steps_per_second": sum(pool.map(step_mpe2, [float(seconds)] * 2, 1))}
     else:
         spin_briefly()  # as the command line does
+        keep_freed_memory()
         found = train(name, device, float(seconds), list(overrides))
     print(json.dumps(found))
 

@@ -5,12 +5,14 @@ from hypothesis import strategies as st
 from mappo.algorithm.minibatches import Chunking
 
 
-@given(st.integers(1, 13), st.integers(1, 5), st.integers(1, 13), st.integers(1, 9), st.booleans())
-def test_any_sizes_use_each_step_once_from_its_chunks_memory(length, envs, chunk, count, split):
+@given(*(st.integers(1, most) for most in (13, 5, 13, 9, 3)), st.booleans())
+def test_any_sizes_use_each_step_once_from_its_chunks_memory(
+    length, envs, chunk, count, shares, split
+):
     chunk = min(chunk, length)
     chunking = Chunking(length, envs, chunk, count, block_steps=7 if split else 1000)
     stamps = (100 * torch.arange(envs) + torch.arange(length)[:, None])[..., None]  # [T, B, 1]
-    epoch, used = chunking.epoch(torch.Generator().manual_seed(0)), []
+    (epoch,), used = chunking.epochs(1, torch.Generator().manual_seed(0), shares), []
     assert len(epoch) == min(count, -(-length // chunk) * envs)
     for minibatch in epoch:
         assert any(block.valid.any() for block in minibatch)
@@ -26,5 +28,5 @@ def test_any_sizes_use_each_step_once_from_its_chunks_memory(length, envs, chunk
 def test_each_epoch_is_dealt_anew():
     chunking, generator = Chunking(8, 8, 2, 4, 1000), torch.Generator().manual_seed(0)
     stamps = torch.arange(64).view(8, 8)
-    first, second = (chunking.epoch(generator)[0][0].steps(stamps).flatten() for _ in range(2))
+    first, second = (x[0][0].steps(stamps).flatten() for x in chunking.epochs(2, generator))
     assert set(first.tolist()) != set(second.tolist())

@@ -7,17 +7,17 @@ from torch import nn
 
 from mappo.algorithm import muon
 from mappo.algorithm.losses import adapt_lr_share
-from mappo.algorithm.optimizer import Optimizer
-from tests.algorithm.training import final, run, small_trainer, weights
+from tests.algorithm.test_optimizer import optimizer_of
+from tests.algorithm.training import final, run, small_trainer, take_step, weights
 
 
-@pytest.mark.parametrize("shape", [(12, 40), (16, 16)])
+@pytest.mark.parametrize("shape", [(12, 40), (16, 16), (40, 3)])
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_it_keeps_the_singular_vectors_and_levels_the_values(shape, scale):
     torch.manual_seed(0)
     u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     values = torch.logspace(0, -1.5, min(shape))
-    inner = u.T @ muon.orthogonalized((scale * u * values @ v)[None])[0] @ v.T
+    inner = u.T @ muon.orthogonalized(scale * u * values @ v) @ v.T
     torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
     assert 0.65 < inner.diag().min() <= inner.diag().max() < 1.25
 
@@ -28,12 +28,13 @@ def test_matrices_follow_their_momentum_and_the_rest_follows_adam():
     model = nn.Sequential(*layers)
     start, twin, x = deepcopy(model), deepcopy(model), torch.randn(30, 4, 3)
     for module in (model, twin):
-        optimizer = Optimizer(module.parameters(), 1e-5, None, with_muon=module is model)
-        optimizer.accumulate(optimizer.gradient(module(x).square().sum(), torch.tensor(30.0)))
-        optimizer.step(0.01)
+        optimizer = optimizer_of(module.parameters())
+        if module is model:
+            optimizer.hidden_weights = muon.hidden_weights(model, lambda: model(x))
+        take_step(optimizer, module(x).square().sum(), 30, 0.01)
     start(x).square().sum().backward()
-    for index, long_side in ((0, 12), (2, 20)):  # one wide and one tall, padded to one stack
-        direction = muon.orthogonalized(start[index].weight.grad.flatten(1)[None])[0]
+    for index, long_side in ((0, 12), (2, 20)):  # one wide and one tall
+        direction = muon.orthogonalized(start[index].weight.grad.flatten(1))
         change = (model[index].weight - start[index].weight).flatten(1)
         expected = -0.01 * 0.5 * long_side**0.5 * direction
         torch.testing.assert_close(change, expected, atol=1e-5, rtol=0)
@@ -41,16 +42,43 @@ def test_matrices_follow_their_momentum_and_the_rest_follows_adam():
     assert torch.equal(weights(model[4]), weights(twin[4]))
 
 
-@pytest.mark.parametrize(("factor", "rows"), [(0, 0.0), (nan, 4.0)])
+@pytest.mark.parametrize(("factor", "rows"), [(0, 0), (0, 4), (nan, 4)])
 def test_momentum_does_not_move_a_skipped_step(factor, rows):
     model = nn.Linear(12, 12)
-    optimizer, x = Optimizer(model.parameters(), 1e-5, 10, with_muon=True), torch.randn(4, 12)
-    optimizer.accumulate(optimizer.gradient(model(x).sum(), torch.tensor(4.0)))
-    optimizer.step(0.1)
+    optimizer, x = optimizer_of(model.parameters(), max_norm=10), torch.randn(4, 12)
+    optimizer.hidden_weights = {model.weight}
+    take_step(optimizer, model(x).sum(), 4, 0.1)
     before = weights(model)
-    optimizer.accumulate(optimizer.gradient(model(x).sum() * factor, torch.tensor(rows)))
-    optimizer.step(0.1)
+    take_step(optimizer, model(x).sum() * factor, rows, 0.1)
     assert torch.equal(weights(model), before)
+
+
+def test_rows_that_have_almost_died_leave_no_denormal_numbers():
+    torch.manual_seed(0)
+    matrix = torch.randn(16, 16) * torch.logspace(0, -30, 16)[:, None]
+    result = muon.orthogonalized(matrix)
+    products = (result @ result.T).abs()
+    assert ((products == 0) | (products > torch.finfo(torch.float32).tiny)).all()
+
+
+def test_hidden_layers_are_told_by_their_place_and_not_by_size_or_order():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.move, self.say, self.unused = (nn.Linear(16, n) for n in (40, 2, 16))
+            self.words, self.narrow = nn.Embedding(20, 16), nn.Linear(2, 16)
+            self.cell, self.noise = nn.GRUCell(16, 16), nn.Dropout()
+
+        def forward(self):
+            x = self.cell(self.noise(self.narrow(torch.ones(1, 2)) + self.words.weight[:1]))
+            return torch.cat([self.move(x), self.say(x)], 1)
+
+    model = Model()
+    stream = torch.get_rng_state()
+    hidden = muon.hidden_weights(model, model)
+    names = {name for name, weight in model.named_parameters() if weight in hidden}
+    assert names == {"narrow.weight", "cell.weight_ih", "cell.weight_hh"}
+    assert torch.equal(torch.get_rng_state(), stream) and model.noise.training
 
 
 def test_the_share_of_the_learning_rate_follows_the_kl():

@@ -6,7 +6,13 @@ import torch
 from torch import nn
 
 from mappo.algorithm.optimizer import Optimizer
-from tests.algorithm.training import weights
+from tests.algorithm.training import take_step, weights
+
+
+def optimizer_of(parameters, eps=1e-5, max_norm=None):
+    optimizer = Optimizer(eps, max_norm, torch.device("cpu"))
+    optimizer.follow(parameters)
+    return optimizer
 
 
 @pytest.fixture
@@ -18,15 +24,12 @@ def model():
 @pytest.mark.parametrize("max_norm", [None, 0.5, 1000])
 def test_it_is_torchs_adam_on_the_mean_over_rows(model, max_norm):
     twin = deepcopy(model)
-    ours = Optimizer(model.parameters(), 1e-2, max_norm)
+    ours = optimizer_of(model.parameters(), 1e-2, max_norm)
     theirs = torch.optim.Adam(twin.parameters(), eps=1e-2)
     for step in range(12):
         x, lr = torch.randn(7, 3) * (1 + step), 0.05 / (1 + step)
-        for part in x.split([2, 5]):
-            ours.accumulate(
-                ours.gradient((model(part) - 1).square().sum(), torch.tensor(float(len(part))))
-            )
-        norm = ours.step(lr)
+        ours.gradient_sum += ours.gradient((model(x[:2]) - 1).square().sum(), torch.tensor(2.0))
+        norm = take_step(ours, (model(x[2:]) - 1).square().sum(), 5, lr)
         theirs.zero_grad()
         (twin(x) - 1).square().mean().backward()
         expected = nn.utils.clip_grad_norm_(twin.parameters(), max_norm or inf)
@@ -39,13 +42,10 @@ def test_it_is_torchs_adam_on_the_mean_over_rows(model, max_norm):
 @pytest.mark.parametrize(("factor", "rows"), [(0, 0), (nan, 4), (inf, 4)])
 def test_a_step_with_no_rows_or_a_nan_leaves_no_trace(model, factor, rows):
     twin, x = deepcopy(model), torch.randn(4, 3)
-    skipping, plain = (Optimizer(m.parameters(), 1e-5, 10) for m in (model, twin))
+    skipping, plain = (optimizer_of(m.parameters(), 1e-5, 10) for m in (model, twin))
 
     def step(optimizer, module, factor=1, rows=4):
-        optimizer.accumulate(
-            optimizer.gradient(module(x).sum() * factor, torch.tensor(float(rows)))
-        )
-        optimizer.step(0.1)
+        take_step(optimizer, module(x).sum() * factor, rows, 0.1)
 
     for _ in range(2):
         step(plain, twin)
@@ -53,16 +53,46 @@ def test_a_step_with_no_rows_or_a_nan_leaves_no_trace(model, factor, rows):
         step(skipping, model, factor, rows)
         assert torch.equal(weights(model), weights(twin))
     assert skipping.steps == 2
-    assert bool(skipping.diverged) == (rows > 0)
-    assert not plain.diverged
+    assert bool(skipping.non_finite) == (rows > 0)
+    assert not plain.non_finite
 
 
 def test_frozen_and_unused_weights_stay(model):
     model[0].requires_grad_(False)
     unused, before = nn.Parameter(torch.ones(2)), deepcopy(model)
-    optimizer = Optimizer([*model.parameters(), unused], 1e-5, None)
-    optimizer.accumulate(optimizer.gradient(model(torch.ones(3)).sum(), torch.tensor(1.0)))
-    optimizer.step(0.1)
+    optimizer = optimizer_of([*model.parameters(), unused])
+    take_step(optimizer, model(torch.ones(3)).sum(), 1, 0.1)
     assert torch.equal(weights(model[0]), weights(before[0]))
     assert unused.tolist() == [1, 1]
     assert model[2].bias.item() == pytest.approx(before[2].bias.item() - 0.1, abs=1e-5)
+
+
+def test_layers_that_thaw_or_sit_out_follow_torchs_adam(model):
+    """Torch's Adam leaves a parameter without a gradient alone, and counts each one's steps."""
+    model[0].requires_grad_(False)
+    twin = deepcopy(model)
+    ours, theirs = (
+        optimizer_of(model.parameters()),
+        torch.optim.Adam(twin.parameters(), 0.05, eps=1e-5),
+    )
+    for step in range(12):
+        x, depth = torch.randn(7, 3), 2 if step in (6, 7) else 3
+        for each in (model, twin):
+            each[0].requires_grad_(step >= 4)
+        ours.follow(model.parameters())
+        take_step(ours, model[:depth](x).square().sum(), 1, 0.05)
+        theirs.zero_grad()
+        twin[:depth](x).square().sum().backward()
+        theirs.step()
+        torch.testing.assert_close(weights(model), weights(twin))
+    assert ours.counts.tolist() == [8, 8, 10, 10]
+
+
+def test_moments_that_decay_never_become_denormal():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer, smallest = optimizer_of([weight]), torch.finfo(torch.float32).tiny
+    take_step(optimizer, 1e-12 * weight.sum(), 1, 1e-3)
+    for _ in range(700):  # the second entry gets no more gradient, as behind a dead ReLU
+        take_step(optimizer, weight[0], 1, 1e-3)
+        assert all(x == 0 or abs(x) > smallest for x in (optimizer.mean[1], optimizer.square[1]))
+    assert optimizer.mean[1] == 0 < optimizer.mean[0]

@@ -50,6 +50,19 @@ def small_trainer(env, *settings, **parts):
     return mappo.Trainer(config, env=env, **parts)
 
 
+def default_trainer(env, *settings, **parts):
+    """The shipped defaults, on a rollout that is just large enough to be shared among threads."""
+    small = {"seed": 0, "device": "cpu", "threads": 2, "rollout.envs": 48, "rollout.length": 8}
+    named = isinstance(env, str)
+    config = mappo.Config(**small, env={"id": env if named else None}).replace(*settings)
+    return mappo.Trainer(config, env=None if named else env, **parts)
+
+
+def take_step(optimizer, loss_sum, rows, lr):
+    optimizer.gradient_sum += optimizer.gradient(loss_sum, torch.tensor(float(rows)))
+    return optimizer.step(lr)[0]
+
+
 def run(trainer, updates):
     """Each update's metrics. No run folder is written."""
     return [trainer.loop.step() for _ in range(updates)]

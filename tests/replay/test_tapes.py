@@ -1,7 +1,6 @@
 """Training from CPU tapes against the plain path, and what makes a tape stand down."""
 
 from dataclasses import replace
-from functools import partial
 from itertools import count
 
 import pytest
@@ -11,14 +10,17 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mappo
-from mappo.algorithm import losses
-from mappo.models.players import GroupPolicy
-from mappo.replay import Tapes, interpreter, taped
+from mappo.replay import tapes
+from mappo.replay.playback import Playback
+from mappo.replay.recording import Recording
 from mappo.trees import tree_map
 from tests.algorithm.small_tasks import Churn
 from tests.algorithm.training import run, small_trainer, weights
 from tests.replay.test_graphs import SETTINGS as TASKS
 from tests.replay.test_graphs import untimed
+from tests.replay.watching import REPLAYED, python_calls
+
+pytestmark = pytest.mark.tapes
 
 PLAIN = {"cpu_tapes": False}
 MOVING = {"ppo.minibatches": 3, "ppo.lr_schedule": "linear", "ppo.entropy_final": 0, "steps": 500}
@@ -32,7 +34,7 @@ SETTINGS = TASKS | {
     ],
     "a KL stop": ["mappo/spread", {"ppo.target_kl": 1e-3, "ppo.epochs": 6, "groups": "separate"}],
 }
-LANES = {"threads": 2, "rollout.envs": 24, "rollout.length": 16, "model.chunk": 4}
+THREADS = {"threads": 2, "rollout.envs": 96, "rollout.length": 12, "model.chunk": 4}
 
 
 def pair(env, *keys, **parts):
@@ -48,127 +50,103 @@ def stack(space):
     return nn.Sequential(nn.Linear(space.shape[0], 12), nn.GELU(), nn.LayerNorm(12))
 
 
-@pytest.fixture
-def python_calls(monkeypatch):
-    """Notes each call of a loss and of a policy's move."""
-    calls = set()
-    for owner, name in ((losses, "policy_loss"), (GroupPolicy, "step")):
-
-        def noting(*arguments, name=name, plain=getattr(owner, name)):  # noqa: B008
-            calls.add(name)
-            return plain(*arguments)
-
-        monkeypatch.setattr(owner, name, noting)
-    return calls
-
-
-def lanes(trainer):
-    return len(trainer.loop.learner.critic.optimizer._shares)
+def shares(trainer):
+    with trainer.loop.learner.replay.jobs([]) as jobs:
+        return jobs.shares
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_tapes_train_to_the_same_bits_with_none_of_the_python(name, python_calls):
+def test_tapes_train_to_the_same_bits_with_none_of_the_python(name, monkeypatch):
+    monkeypatch.setattr(tapes, "FREE_KERNEL_CALLS", 100_000)
     replayed, plain = pair(*SETTINGS[name])
     assert_same_bits(replayed, plain)
-    python_calls.clear()
-    run(replayed, 1)
-    assert not python_calls
-    run(plain, 1)
-    assert python_calls == {"policy_loss", "step"}
+    assert not python_calls(replayed)
+    assert python_calls(plain) == REPLAYED
 
 
-def test_a_stack_of_torchs_own_layers_is_taped(python_calls):
+def test_a_stack_of_torchs_own_layers_is_taped():
     replayed, plain = pair("mappo/spread", encoder=stack)
     assert_same_bits(replayed, plain)
-    python_calls.clear()
-    run(replayed, 1)
-    assert not python_calls
+    assert not python_calls(replayed)
 
 
-def test_steps_from_python_give_the_same_bits(monkeypatch):
-    monkeypatch.setattr(taped, "program", interpreter.program)
-    monkeypatch.delattr(torch._C, "_create_function_from_graph")
-    with pytest.warns(mappo.MappoWarning, match="tapes are slower"):
-        assert_same_bits(*pair(*SETTINGS["board, masks and turns"]))
-        assert_same_bits(*pair(*SETTINGS["everything"]))
-
-
-@settings(max_examples=8)
-@given(st.sampled_from([2, 3, 4]), st.integers(1, 3), st.sampled_from([1, 5, 11]), st.booleans())
-def test_lanes_differ_from_the_plain_path_only_by_rounding(threads, minibatches, chunk, blocks):
-    keys = {"threads": threads, "rollout.envs": 131, "rollout.length": 11, "model.chunk": chunk}
+@settings(max_examples=5)
+@given(st.sampled_from([2, 3, 4]), st.integers(1, 3), st.sampled_from([1, 3, 5]), st.booleans())
+def test_threads_differ_from_the_plain_path_only_by_rounding(threads, minibatches, chunk, blocks):
+    keys = {"threads": threads, "rollout.envs": 523, "rollout.length": 5, "model.chunk": chunk}
     keys |= {"model.memory": "gru" if chunk > 1 else "none", "ppo.minibatches": minibatches}
-    keys |= {"ppo.block_steps": 300 if blocks else "auto", "ppo.lr": 1e-3, "ppo.adam_eps": 1e-2}
+    keys |= {"ppo.block_steps": 700 if blocks else "auto", "ppo.lr": 1e-3, "ppo.adam_eps": 1e-2}
     replayed, plain = pair("mappo/spread", keys)
-    assert lanes(replayed) == threads
+    assert shares(replayed) == threads
     for mine, theirs in zip(untimed(run(replayed, 3)), untimed(run(plain, 3)), strict=True):
         assert mine == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     torch.testing.assert_close(*(weights(x.networks) for x in (replayed, plain)), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("memory", ["none", "gru"])
-def test_a_run_in_lanes_resumes_bit_for_bit(memory):
-    keys = ("mappo/tag", MOVING, LANES, {"model.memory": memory, "schedule_steps": 5000})
-    whole, half = (small_trainer(*keys, {"steps": 384 * updates}) for updates in (6, 3))
-    assert lanes(whole) == 2
+def test_a_run_in_threads_resumes_bit_for_bit(memory):
+    keys = ("mappo/tag", MOVING, THREADS, {"model.memory": memory, "schedule_steps": 9000})
+    whole, half = (small_trainer(*keys, {"steps": 1152 * updates}) for updates in (6, 3))
+    assert shares(whole) == 2
     whole.train(progress=False)
     half.train(progress=False)
-    resumed = mappo.Trainer.resume(half.run_dir, f"steps={384 * 6}")
+    resumed = mappo.Trainer.resume(half.run_dir, f"steps={1152 * 6}")
     resumed.train(progress=False)
     assert torch.equal(weights(resumed.networks), weights(whole.networks))
 
 
-def test_a_model_of_the_users_has_its_python_run():
-    class Counting(nn.Linear):
-        calls = 0
+class Unusual(nn.Module):
+    """Has what the built-in models lack: noise, batch norm, indexing and a kept activation."""
 
-        def forward(self, x):
-            Counting.calls += 1
-            return super().forward(x)
+    def __init__(self, spec):
+        super().__init__()
+        self.first, self.norm = nn.Linear(spec.features, 8), nn.BatchNorm1d(8)
+        self.head, self.temperature, self.calls = nn.Linear(8, spec.outputs), 1.0, 0
+        self.register_buffer("order", torch.arange(8).flip(0))
 
-    trainer = small_trainer("mappo/spread", encoder=lambda space: Counting(space.shape[0], 4))
-    run(trainer, 3)
-    before = Counting.calls
-    run(trainer, 1)
-    assert Counting.calls - before >= 8 + 2  # each step, and each epoch
-
-
-def double_head(actor):
-    actor.head.weight.data = 2 * actor.head.weight.data
+    def forward(self, inputs, memory):
+        x = self.norm(self.first(inputs.features).flatten(0, 2)).view(*inputs.live.shape, 8)
+        self.hidden = nn.functional.dropout(x[..., self.order], 0.1).tanh()
+        self.calls += 1
+        return self.head(self.hidden) / self.temperature
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        double_head,
-        lambda actor: actor.head.weight.register_hook(torch.neg),
-        lambda actor: actor.encoder.register_forward_hook(lambda _, __, x: -x),
-        lambda actor: setattr(actor.encoder.module[2], "eps", 1.0),
-        lambda actor: setattr(actor.encoder.module[1], "approximate", "tanh"),
-        lambda actor: actor.encoder.module.__setitem__(1, nn.Tanh()),
-    ],
-    ids=["new memory", "gradient hook", "forward hook", "number", "word", "new layer"],
-)
-def test_a_change_to_a_live_model_counts_from_the_next_update(change):
-    trainers = pair("mappo/spread", encoder=stack)
-    assert_same_bits(*trainers, updates=3)
-    for trainer in trainers:
-        change(trainer.networks.players["agent"].actor)
-    assert_same_bits(*trainers, updates=3)
+class SmallHidden(mappo.Callback):
+    def actor_loss(self, batch):
+        return batch.actor.hidden.square().mean(-1)
+
+
+@pytest.mark.filterwarnings("ignore:The actor of group")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_replay_all_replays_a_model_and_a_loss_term_of_ones_own(threads, monkeypatch):
+    def train(*keys):
+        torch.manual_seed(0)
+        keys = (MOVING, THREADS, {"threads": threads, "replay": "all"}, *keys)
+        trainer = small_trainer("mappo/spread", *keys, actor=Unusual, callbacks=[SmallHidden()])
+        for trainer.networks.players["agent"].actor.temperature in (1.0, 2.0):
+            run(trainer, 2)
+        return trainer.networks.state_dict(), python_calls(trainer)
+
+    replayed, called = train()
+    assert not called
+    monkeypatch.setattr(tapes, "FREE_KERNEL_CALLS", 0)  # the same shares, with nothing recorded
+    plain, called = train()
+    assert called == REPLAYED
+    torch.testing.assert_close(replayed, plain, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:The actor of group")
+def test_without_replay_all_only_the_parts_that_are_built_in_are_replayed():
+    trainer = small_trainer("mappo/spread", actor=Unusual)
+    run(trainer, 2)
+    assert python_calls(trainer) == {"GroupPolicy.step", "ActorLearner.backward"}
 
 
 def test_new_keys_count_from_the_next_update():
     trainers = pair("mappo/spread")
     assert_same_bits(*trainers, updates=3)
     for trainer in trainers:
-        trainer.loop.learner.actors["agent"].keys = trainer.config.replace("ppo.clip=1e-3").ppo
-    assert_same_bits(*trainers, updates=2)
-
-
-def test_updates_without_gradients_leave_no_tape():
-    trainers = pair("mappo/spread")
-    with torch.no_grad():
-        assert_same_bits(*trainers, updates=2)
+        trainer.loop.learner.actors["agent"].config = trainer.config.replace("ppo.clip=1e-3").ppo
     assert_same_bits(*trainers, updates=2)
 
 
@@ -183,28 +161,13 @@ def test_networks_that_share_weights_step_in_the_plain_order(threads):
             "critic.input": "local",
             "ppo.adam_eps": 1e-2,
         }
-        return small_trainer("mappo/spread", MOVING, LANES, keys, encoder=lambda _: shared)
+        return small_trainer("mappo/spread", MOVING, THREADS, keys, encoder=lambda _: shared)
 
     trainers = trainer(True), trainer(False)
-    assert lanes(trainers[0]) == threads
+    assert shares(trainers[0]) == threads
     for each in trainers:
         run(each, 4)
     torch.testing.assert_close(*(weights(x.networks) for x in trainers), atol=1e-5, rtol=0)
-
-
-def test_steps_come_in_the_plain_order_so_that_ranks_on_either_path_agree(monkeypatch):
-    orders = []
-    for trainer in pair("mappo/speaker_listener"):
-        learner, order = trainer.loop.learner, []
-        for each in (*learner.actors.values(), learner.critic):
-            monkeypatch.setattr(each.optimizer, "accumulate", partial(note, order, each.optimizer))
-        run(trainer, 1)
-        orders.append(order)
-    assert orders[0] == orders[1]
-
-
-def note(order, optimizer, gradient, share=0):
-    order.append((len(gradient), int(optimizer.steps)))
 
 
 def test_replacing_an_entry_of_the_rollout_is_editing_it():
@@ -236,38 +199,73 @@ def test_another_rollout_is_the_one_that_is_trained_on():
     assert_same_bits(*trainers, updates=2)
 
 
+def through_numpy(_, advantage):
+    result = torch.empty_like(advantage)
+    result.numpy()[:] = advantage.numpy()
+    return result
+
+
 @pytest.mark.parametrize(
     ("factor", "why"),
     [
         (lambda calls, _: 1 / next(calls), "does not make the same calls"),
-        (lambda _, advantage: advantage.max().item(), "_local_scalar_dense"),
+        (lambda _, advantage: advantage.max().item(), "depends on a tensor's values"),
+        (through_numpy, "in ways that a tape cannot see"),
     ],
-    ids=["counts its calls", "reads a value"],
+    ids=["counts its calls", "reads a value", "writes behind torch's back"],
 )
-def test_an_edited_loss_that_a_tape_would_freeze_is_run_as_written(factor, why, monkeypatch):
-    trainers, plain = (
-        pair("mappo/spread", {"ppo.epochs": 1, "ppo.minibatches": 1}),
-        losses.policy_loss,
-    )
+def test_a_loss_term_that_breaks_the_promise_of_replay_all_is_run_as_written(factor, why):
+    class Term(mappo.Callback):
+        def __init__(self):
+            self.calls = count(1)
 
-    def train(trainer):
-        calls = count(1)
-        monkeypatch.setattr(losses, "policy_loss", lambda *x: plain(*x) * factor(calls, x[1]))
+        def actor_loss(self, batch):
+            return batch.log_prob * factor(self.calls, batch.advantage)
+
+    def train(*keys):
+        once = {"ppo.epochs": 1, "ppo.minibatches": 1, "replay": "all"}
+        trainer = small_trainer("mappo/spread", once, *keys, callbacks=[Term()])
         run(trainer, 4)
         return weights(trainer.networks)
 
     with pytest.warns(mappo.MappoWarning, match=f"without a CPU tape.*{why}") as caught:
-        assert torch.equal(*map(train, trainers))
+        assert torch.equal(train(), train(PLAIN))
     assert len(caught) == 1
 
 
-def test_models_that_keep_changing_are_not_recorded_for_ever():
-    layer = nn.LeakyReLU()
-    tapes = Tapes([layer])
-    with pytest.warns(mappo.MappoWarning, match="change every few updates"):
-        for layer.negative_slope in range(10):
-            tapes.review()
-    assert not tapes.review()
+def test_a_tape_that_fails_in_the_middle_of_a_run_gives_way_to_the_python(monkeypatch):
+    whole, broken = (small_trainer("mappo/spread", THREADS) for _ in range(2))
+    assert_same_bits(whole, broken, updates=3)
+    run(whole, 2)
+    monkeypatch.delattr(torch._C, "_get_graph_executor_optimize")
+    with pytest.warns(mappo.MappoWarning, match="torch refuses the tape"):
+        run(broken, 2)
+    torch.testing.assert_close(*(weights(x.networks) for x in (whole, broken)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model.memory": "gru", "model.chunk": 500, "rollout.length": 500, "rollout.envs": 4},
+        {"groups": "separate", "env.kwargs.N": 50, "rollout.length": 2, "rollout.envs": 2},
+    ],
+    ids=["a long chunk", "50 groups"],
+)
+def test_what_is_recorded_at_the_start_is_bounded(keys, monkeypatch):
+    noted, note = count(), Recording._note
+    monkeypatch.setattr(Recording, "_note", lambda *x: (next(noted), note(*x)))
+    config = mappo.Config(env={"id": "mappo/navigation"}, threads=1, ppo={"epochs": 1})
+    config = config.replace(keys)
+    run(mappo.Trainer(config), 1)
+    assert 1000 < next(noted) < 4 * tapes.FREE_KERNEL_CALLS  # views are noted, and make no call
+
+
+def test_past_that_bound_a_function_is_recorded_once_it_has_run_often(monkeypatch):
+    monkeypatch.setattr(tapes, "FREE_KERNEL_CALLS", 0)
+    trainer = small_trainer("mappo/navigation", {"rollout.length": tapes.OFTEN // 2 + 10})
+    assert python_calls(trainer) == REPLAYED
+    run(trainer, 2)
+    assert python_calls(trainer) == REPLAYED - {"GroupPolicy.step"}
 
 
 OPERATIONS = [
@@ -292,10 +290,13 @@ def test_any_chain_of_operations_replays_on_new_values(chain):
         return {"last": values[-1], "corner": values[-2][1:, :2]}
 
     totals, generator = torch.zeros(2, 4, 4), torch.Generator().manual_seed(0)
-    tapes = Tapes([])
-    replayed = tapes(lambda x: function(x, totals[0]))
-    for _ in range(4):
-        tapes.review()
-        x = torch.randn(4, 4, generator=generator)
-        torch.testing.assert_close(replayed(x), function(x, totals[1]), rtol=0, atol=0)
+    x = torch.zeros(4, 4)
+    with Recording([x], most_calls=1000) as recording:
+        result = function(x, totals[0])
+    recording.finish(result)
+    playback = Playback(recording, torch.UntypedStorage(0))
+    totals.zero_()
+    for start in range(4):
+        x = torch.randn(8, 4, generator=generator)[start : start + 4]
+        torch.testing.assert_close(playback([x]), function(x, totals[1]), rtol=0, atol=0)
         assert torch.equal(*totals)

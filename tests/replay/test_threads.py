@@ -1,55 +1,68 @@
+import signal
 import threading
-import time
+from functools import partial
 
 import pytest
 import torch
 
-from mappo.replay.lanes import run_jobs
-from mappo.system import threads
+from mappo.replay.playback import Playback
+from mappo.replay.tapes import Tapes
+from mappo.replay.threads import ParallelJobs
+from mappo.system.threads import torch_threads
+from tests.algorithm.test_optimizer import optimizer_of
+
+pytestmark = pytest.mark.tapes
 
 
-@pytest.mark.parametrize("lanes", [1, 2, 4])
-def test_a_job_goes_on_only_when_all_its_tasks_are_done(lanes):
-    def job(done, width):
-        for stage in range(50):
-            yield [lambda lane, stage=stage: done.append(stage)] * width
-            assert done.count(stage) == width
-
-    logs = {width: [] for width in (1, 2, 5)}
-    run_jobs([job(done, width) for width, done in logs.items()], lanes)
-    assert logs == {width: sorted([*range(50)] * width) for width in logs}
+def taped_steps(*weights):
+    """A job for each weight, which steps it by Adam. Each has been recorded."""
+    tapes, jobs = Tapes(own_code=False), []
+    for weight in weights:
+        jobs.append(partial(tapes.taped(optimizer_of([weight]).step, None), 0.1))
+        jobs[-1]()
+    return jobs
 
 
-def test_lanes_run_side_by_side_and_divide_the_threads():
-    meeting, seen = threading.Barrier(2, timeout=60), {}
+def watch(monkeypatch, before):
+    play = Playback.__call__
+    monkeypatch.setattr(Playback, "__call__", lambda *x: (before(), play(*x))[1])
 
-    def task(lane):
-        meeting.wait()
-        seen[lane] = torch.get_num_threads()
 
-    with threads.torch_threads(4):
-        run_jobs([iter([[task, task]])], 2)
+def test_jobs_run_side_by_side_and_divide_the_threads(monkeypatch):
+    meeting, seen = threading.Barrier(2, timeout=60), []
+    watch(monkeypatch, lambda: (meeting.wait(), seen.append(torch.get_num_threads())))
+    jobs = taped_steps(*(torch.ones(2, requires_grad=True) for _ in range(2)))
+    with torch_threads(4):
+        with ParallelJobs(2, 2, 2).dividing_threads() as parallel:
+            assert len(list(parallel.run(jobs))) == 2
         assert torch.get_num_threads() == 4
-    assert seen == {0: 2, 1: 2}
+    assert seen == [2, 2]
 
 
-@pytest.mark.parametrize(("failing", "error"), [(0, KeyboardInterrupt), (1, ValueError)])
-def test_a_failure_in_one_lane_stops_them_all(failing, error):
-    meeting, stages, finished = threading.Barrier(2, timeout=60), [], []
+def test_jobs_that_write_the_same_weight_run_in_turn(monkeypatch):
+    threads, jobs = [], taped_steps(*[torch.ones(2, requires_grad=True)] * 2)
+    monkeypatch.setattr(ParallelJobs, "_play", lambda *_: pytest.fail("they ran together"))
+    watch(monkeypatch, lambda: threads.append(threading.current_thread()))
+    list(ParallelJobs(2, 1, 2).run(jobs))
+    assert threads == [threading.current_thread()] * 2
 
-    def task(lane):
+
+def test_ctrl_c_waits_until_no_thread_writes_weights(monkeypatch):
+    meeting, interrupted, finished = threading.Barrier(2, timeout=60), threading.Event(), []
+
+    def interrupt():
         meeting.wait()
-        if lane == failing:
-            raise error
-        time.sleep(0.05)
-        finished.append(lane)
+        if threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGINT)
+            interrupted.set()
+        finished.append(interrupted.wait(60))
 
-    def job():
-        for stage in range(3):
-            stages.append(stage)
-            yield [task, task]
-
-    with pytest.raises(error):
-        run_jobs([job()], 2)
-    assert stages == [0]
-    assert finished == [1 - failing]  # it was waited for
+    jobs = taped_steps(*(torch.ones(2, requires_grad=True) for _ in range(2)))
+    watch(monkeypatch, interrupt)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(ParallelJobs(2, 1, 2).run(jobs))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert finished == [True, True]

@@ -19,6 +19,8 @@ from mappo.models.networks import OwnModels
 from mappo.training.build import build_parts
 from mappo.training.loop import Loop
 from mappo.trees import tree_map
+from tests.algorithm.training import default_trainer
+from tests.replay.test_graphs import untimed
 from tests.run.processes import PATIENCE, Process
 from tests.run.run_envs import Mortal
 from tests.run.small_runs import (
@@ -117,6 +119,35 @@ def test_two_ranks_compute_what_one_process_does_on_the_joined_data(model):
         assert one["metrics"][name] == pytest.approx(value.item(), rel=1e-3, abs=1e-5), name
     for part in ("learner/", "networks/value_moments.", "networks/players.agent.featurizer."):
         assert not equal(one["start"], one["end"], part)
+
+
+def change_models(rank, change):
+    join(rank)
+    torch.manual_seed(rank)
+    with default_trainer("mappo/speaker_listener", "ppo.lr_kl=1e-3", "run_dir=run") as trainer:
+        actor = trainer.networks.players["listener"].actor
+        if change == "hook" and rank == 0:
+            actor.head.register_forward_hook(lambda *_: None)
+        if change == "new head":
+            actor.head = torch.nn.Linear(64, 5)
+        if change == "freeze" and rank == 1:
+            actor.head.requires_grad_(False)
+        history = untimed([trainer.loop.step() for _ in range(3)])
+        torch.save((history, trainer.loop.shared_state()), f"rank{rank}.pt")
+
+
+@pytest.mark.parametrize("change", ["hook", "new head"])
+def test_ranks_keep_equal_weights_when_their_models_are_changed(change):
+    endings = [p.wait() for p in [Process(change_models, rank, change) for rank in (0, 1)]]
+    assert codes(endings) == [0, 0], endings
+    (history, one), (other_history, other) = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    assert history == other_history and history[-1]["lr_share/listener"] < 1
+    assert equal(one, other)
+
+
+def test_a_layer_that_is_frozen_on_one_rank_is_refused_on_both():
+    for ending in [p.wait() for p in [Process(change_models, rank, "freeze") for rank in (0, 1)]]:
+        assert "actor.head.bias was replaced, added or frozen on some ranks only" in ending.err
 
 
 def test_torchrun_trains_and_only_rank_0_writes_and_prints():

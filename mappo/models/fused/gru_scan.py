@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from mappo.errors import UsageError
 
 _sigmoid_slope = torch.ops.aten.sigmoid_backward.grad_input  # (g, s) -> g s (1 - s)
 _tanh_slope = torch.ops.aten.tanh_backward.grad_input  # (g, n) -> g (1 - n n)
@@ -50,8 +51,9 @@ class _Scan(torch.autograd.Function):
         return after
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UsageError("The fused GRU has no second derivative. Set replay=off to get one.")
         x, w, u, keep, rz, q, n, before = ctx.saved_tensors
         steps, rows, size = n.shape
         r, z = rz.split(size, -1)

@@ -1,0 +1,39 @@
+"""How the algorithm's functions are run. The classes here just call them.
+
+`mappo.replay` has faster ones with the same methods, which give the same results up to rounding.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from operator import call
+from typing import Any, TypeVar
+
+from torch import nn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Jobs:
+    """Runs calls that do not depend on each other."""
+
+    shares = 1  # into how many equal parts to cut a minibatch, so that every thread has work
+
+    def run(self, jobs: Iterable[Callable[[], Any]]) -> Iterator[Any]:
+        """The result of each job, in their order."""
+        return map(call, jobs)
+
+
+class Replay:
+    def __call__(self, method: F, model: nn.Module | None = None) -> F:
+        """Something to call in place of `method`, which runs `model`, until either is changed.
+
+        Callbacks may change both, so ask again for every rollout and every update.
+        """
+        return method
+
+    def jobs(self, functions: Iterable[Callable[..., Any]]) -> AbstractContextManager[Jobs]:
+        """A way to run many calls of these functions, which came from `self(...)`."""
+        return nullcontext(Jobs())
+
+
+AS_WRITTEN = Replay()

@@ -1,0 +1,31 @@
+"""Metrics as sums and counts, which add up over blocks, minibatches and ranks."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from mappo.system.ranks import Ranks
+
+Sums = dict[tuple[str, ...], Tensor]
+"""For each set of metrics that cover the same rows: their sums, and then the number of rows."""
+
+
+def masked_sums(metrics: dict[str, Tensor], weight: Tensor) -> Sums:
+    """`weight [rows]` is 1 for a row that counts, and 0 for the others."""
+    columns = [x.detach().flatten().float() for x in metrics.values()]
+    return {tuple(metrics): torch.stack([*columns, torch.ones_like(weight)]) @ weight}
+
+
+def means(all_sums: Iterable[Sums], ranks: Ranks, empty: float = 0.0) -> dict[str, Tensor]:
+    """Each metric's mean over all ranks, or `empty` if it had no rows."""
+    parts: dict[tuple[str, ...], list[Tensor]] = {}
+    for sums in all_sums:
+        for names, x in sums.items():
+            parts.setdefault(names, []).append(x)
+    totals = ranks.sum(torch.cat([torch.stack(xs).sum(0) for xs in parts.values()]))
+    found: dict[str, Tensor] = {}
+    for names, total in zip(parts, totals.split([len(x) + 1 for x in parts]), strict=True):
+        count = total[-1]
+        found.update(zip(names, torch.where(count > 0, total[:-1] / count, empty), strict=True))
+    return found

@@ -1,0 +1,44 @@
+"""Telling what a user has done to a model: hooks, classes of their own, and changed layers."""
+
+from torch import nn
+from torch.nn.modules import module as every_module
+
+STOCK_LAYERS = {
+    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.Identity, nn.Flatten),
+    *(nn.Linear, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.GRUCell, nn.LSTMCell),
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
+}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Torch has no public way to ask, so where its private one is missing the answer is yes."""
+    for name in _HOOKS:
+        if getattr(module, name, True) or getattr(every_module, "_global" + name, True):
+            return True
+    return False
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """Whether calling it runs only our code, or that of one of torch's `STOCK_LAYERS`."""
+    kind = type(module)
+    known = kind in STOCK_LAYERS or kind.__module__.startswith("mappo.")
+    return known and "forward" not in vars(module) and not has_hooks(module)
+
+
+def layer_list(model: nn.Module) -> dict[str, str]:
+    """Each layer's class and settings, by its name."""
+    return {name: f"{type(x).__name__}({x.extra_repr()})" for name, x in model.named_modules()}
+
+
+def changed_layers(model: nn.Module, built: dict[str, str]) -> dict[str, str]:
+    """How the model differs from its `layer_list` when it was built. A file does not rebuild it."""
+    now = layer_list(model)
+    names = (name for name in built | now if built.get(name) != now.get(name))
+    return {k: now.get(k, "removed") for k in names if not built.get(k, "").startswith("Lazy")}
+
+
+def list_changes(changed: dict[str, str]) -> str:
+    """The first few of `changed_layers`, for a message."""
+    listed = ", ".join(f"{name} is {layer:.80}" for name, layer in list(changed.items())[:3])
+    return listed + ", and more" * (len(changed) > 3)

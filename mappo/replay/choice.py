@@ -1,0 +1,78 @@
+"""Which replay a run gets, and what its banner says about that."""
+
+import warnings
+
+import torch
+from torch import nn
+
+from mappo.algorithm.execution import AS_WRITTEN, Replay
+from mappo.algorithm.minibatches import Chunking
+from mappo.config import Config
+from mappo.models.networks import Networks
+from mappo.replay.guards import NotReplayable, dependencies
+
+
+def cpu_replay(config: Config, networks: Networks, chunking: Chunking, threads: int) -> Replay:
+    """Tapes, if the config allows them and the private parts of torch that they need work."""
+    device = torch.device(config.device)
+    if device.type != "cpu" or _switched_off(config, device):
+        return AS_WRITTEN
+    if problem := tape_problem():
+        warnings.warn(f"Training is not replayed, and so slower: {problem}.", RuntimeWarning, 2)
+        return AS_WRITTEN
+    from mappo.replay.threads import CpuReplay
+
+    agents = max(len(networks.players[name].group.agents) for name in networks.trained)
+    rows = chunking.minibatch_chunks * agents
+    return CpuReplay(config.replay == "all", threads, len(networks.trained) + 1, rows)
+
+
+def describe(config: Config, networks: Networks) -> list[str]:
+    """Which parts are replayed, and why the others are not."""
+    device = torch.device(config.device)
+    if problem := _switched_off(config, device) or (device.type == "cpu" and tape_problem()):
+        return [f"nothing: {problem}"]
+    models: dict[str, nn.Module] = {f"group {k}": x for k, x in networks.players.items()}
+    verdicts: dict[str, list[str]] = {}
+    for part, model in (models | {"the critic": networks.critic}).items():
+        try:
+            dependencies(networks.values, model, config.replay == "all")
+            verdict = "from tapes" if device.type == "cpu" else "from CUDA graphs"
+        except NotReplayable as why:
+            verdict = f"as written, since {why}"
+        verdicts.setdefault(verdict, []).append(part)
+    if device.type != "cpu" and len(verdicts) > 1:  # one graph holds all the models
+        del verdicts[min(verdicts, key=lambda verdict: verdict.startswith("as"))]
+    return [
+        f"{', '.join(parts[:4])}{f' and {len(parts) - 4} more' * (len(parts) > 4)}: {verdict}"
+        for verdict, parts in verdicts.items()
+    ]
+
+
+def tape_problem() -> str | None:
+    """Record a small layer and play it. Tapes need private parts of torch, which may change."""
+    try:
+        from mappo.replay.playback import Playback
+        from mappo.replay.recording import Recording, alias
+
+        x, layer = torch.arange(3.0, device="cpu"), nn.ReLU()
+        dependencies(cpu_replay, nn.ParameterList([x]), own_code=True)
+        with Recording([x := alias(x[1:])], most_calls=10) as recording:
+            result = layer(x) * 2
+        recording.finish(result)
+        assert Playback(recording, torch.UntypedStorage(0))([x + 1]).tolist() == [4, 6]
+    except NotReplayable:
+        pass  # which says nothing about torch
+    except Exception as error:
+        return f"tapes do not work with torch {torch.__version__} ({error!r:.80})"
+    return None
+
+
+def _switched_off(config: Config, device: torch.device) -> str | None:
+    if config.replay == "off":
+        return "replay=off"
+    if device.type != "cpu":
+        return None if config.cuda_graphs else "cuda_graphs=false"
+    if config.precision == "bfloat16":
+        return "tapes do not cover precision=bfloat16"
+    return None if config.cpu_tapes else "cpu_tapes=false"

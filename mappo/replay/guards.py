@@ -1,0 +1,155 @@
+"""What a recording depends on, so that a change to any of it takes effect.
+
+A replay skips all Python. So before each rollout and each update, every layer, setting, tensor and
+method that the Python could read is listed, and the list is compared with the one before.
+"""
+
+import sys
+from collections.abc import Callable, Collection
+from types import FunctionType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from mappo.algorithm.execution import Replay
+from mappo.models.changes import STOCK_LAYERS, has_hooks
+from mappo.models.inputs import ActorSpec, CriticSpec
+from mappo.models.networks import Networks
+from mappo.spaces import Leaf
+from mappo.spec import GroupSpec
+from mappo.system.ranks import Ranks
+
+OURS = ("mappo.algorithm.", "mappo.models.")
+_PLAIN = {NoneType, bool, int, float, str}
+_CONTAINERS = (dict, list, tuple, set)
+_UNCHANGING = (
+    *(Leaf, GroupSpec, ActorSpec, CriticSpec, Ranks, Replay, Space, BaseModel),
+    *(np.generic, torch.device, torch.dtype, torch.Generator),
+)
+
+
+class NotReplayable(Exception):
+    """The function must run as written. The message says why."""
+
+
+def dependencies(
+    method: Callable[..., Any],
+    model: nn.Module | None,
+    own_code: bool,
+    skipped: Collection[tuple[nn.Module, str]] = (),
+) -> list[Any]:
+    """A list that stays equal for as long as `method`, which runs `model`, does the same work.
+
+    `own_code` allows the user's classes and functions. `skipped` names attributes to leave out.
+    """
+    if torch.is_anomaly_enabled() or torch.is_autocast_enabled("cpu"):
+        raise NotReplayable("anomaly detection or autocast is on")
+    if _is_foreign(method) and not (own_code and hasattr(method, "__self__")):
+        raise NotReplayable("a method is overridden")
+    found, seen = list[Any]([_SOURCE.functions()]), set()
+    owner = getattr(method, "__self__", None)
+    waiting = [model, None if _home(owner).startswith("mappo.training.") else owner]
+    while waiting:
+        x = waiting.pop()
+        if type(x) in _PLAIN:
+            found.append(x)
+        elif isinstance(x, _CONTAINERS):
+            found.append(len(x))
+            waiting += x.values() if isinstance(x, dict) else x
+        elif isinstance(x, Tensor):
+            if x._backward_hooks or x._post_accumulate_grad_hooks:
+                raise NotReplayable("a weight has a hook")
+            found += (x.data_ptr(), x.shape, x.stride(), x.requires_grad)
+        elif not isinstance(x, nn.Module) and isinstance(x, _UNCHANGING):
+            found.append(x)
+        elif id(x) not in seen:
+            seen.add(id(x))
+            found += (_Same(x), type(x))
+            parts = _parts(x, own_code, skipped)
+            if isinstance(x, Networks) and x is not model:  # each of its models is replayed apart
+                del parts["_modules"]
+            waiting += parts.values()
+    return found
+
+
+def _parts(x: Any, own_code: bool, skipped: Collection[tuple[nn.Module, str]]) -> dict[str, Any]:
+    """An object's attributes, unless it is the user's and no module."""
+    kind, is_module = type(x), isinstance(x, nn.Module)
+    name = getattr(x, "__qualname__", kind.__name__)
+    if is_module and has_hooks(x):
+        raise NotReplayable(f"a {name} has a hook")
+    if kind in STOCK_LAYERS or kind.__module__.startswith(OURS):
+        parts = vars(x).copy()
+    elif kind.__module__.startswith("mappo."):
+        raise NotReplayable("it is a script or another run's policy")
+    elif not own_code:
+        raise NotReplayable(f"{name} is not built in; replay=all replays it too")
+    else:
+        parts = (
+            vars(x) | {"methods": list(filter(callable, vars(kind).values()))} if is_module else {}
+        )
+    return (
+        {k: v for k, v in parts.items() if (x, k) not in skipped}
+        if skipped and is_module
+        else parts
+    )
+
+
+class _Same:
+    """Equal to another that holds the very same object, whatever that object's own `==` does."""
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Same) and self.x is other.x
+
+
+class _Source:
+    """The functions and constants of our modules and classes, and of the stock layers."""
+
+    def __init__(self) -> None:
+        self._owners: list[Any] = []
+        self._seen: list[Any] = []
+
+    def functions(self) -> list[Any]:
+        """Refuses if the user has put a function of their own in the place of one."""
+        if not self._owners:
+            modules = [x for name, x in sys.modules.copy().items() if name.startswith(OURS)]
+            classes = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
+            ours = (x for x in classes if x.__module__.startswith(OURS))
+            self._owners = [*modules, *ours, *STOCK_LAYERS, nn.functional]
+        seen = [x for owner in self._owners for x in vars(owner).values()]
+        if seen != self._seen:
+            named = [(o, k, x) for o in self._owners for k, x in vars(o).items()]
+            self._kept = [x for _, k, x in named if callable(x) or not k.startswith("__")]
+            self._replaced = [f"{o.__name__}.{k}" for o, k, x in named if _is_foreign(x)]
+            self._seen = seen
+        if self._replaced:
+            raise NotReplayable(f"{self._replaced[0]} is replaced")
+        return self._kept
+
+
+def _home(x: Any) -> str:
+    """The module that holds the code of `x`. Neither `wraps` nor `no_grad` hides it."""
+    x = getattr(x, "__func__", None) or getattr(x, "fget", None) or getattr(x, "func", x)
+    if isinstance(x, FunctionType):
+        home = str(x.__globals__.get("__name__"))
+        decorator = home.startswith(("torch.", "contextlib")) and hasattr(x, "__wrapped__")
+        return _home(vars(x)["__wrapped__"]) if decorator else home
+    return str((x if isinstance(x, type) else type(x)).__module__)
+
+
+def _is_foreign(x: Any) -> bool:
+    if not (callable(x) or isinstance(x, property | classmethod)):
+        return False
+    package = _home(x).partition(".")[0]
+    standard = package in sys.stdlib_module_names and package != "unittest"  # which makes mocks
+    return not (standard or package in ("mappo", "torch", "gymnasium"))
+
+
+_SOURCE = _Source()
