@@ -5,22 +5,23 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, WithJsonSchema
 
 from mappo.config import documents, sources
-from mappo.config.kinds import Syntax
 from mappo.config.overrides import read_overrides
 from mappo.config.section import Section, keys_of
 from mappo.config.settings import apply, read_settings
+from mappo.config.values import NUMBER, Choice, Flag, Numbers, Plain, Text, Texts
 from mappo.errors import UsageError
 
-Auto = Literal["auto"]
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Globs = dict[str, list[str]]
-Device = Annotated[str, Syntax(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", "auto, cpu, cuda or cuda:N")]
+Auto = Choice[Literal["auto"]]
+Count = Annotated[int, Field(ge=1), NUMBER]
+Positive = Annotated[float, Field(gt=0), NUMBER]
+NonNegative = Annotated[float, Field(ge=0), NUMBER]
+Fraction = Annotated[float, Field(ge=0, le=1), NUMBER]
+Globs = dict[Text, Texts]
+DeviceName = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:(0|[1-9][0-9]?))?)$")]
+Device = Annotated[Choice[DeviceName], WithJsonSchema({"description": "auto, cpu, cuda or cuda:N"})]
 
 
 def key(default: Any, text: str) -> Any:
@@ -28,15 +29,15 @@ def key(default: Any, text: str) -> Any:
 
 
 class EnvConfig(Section):
-    id: str | None = key(
+    id: Text | None = key(
         None, "mappo/spread, a PettingZoo, vmas/ or Gymnasium id, module:callable, file.py:callable"
     )
-    kwargs: dict[str, Any] = key({}, "Passed to the environment's constructor")
-    reward: Literal["individual", "team"] = key(
+    kwargs: dict[Text, Plain] = key({}, "Passed to the environment's constructor")
+    reward: Choice[Literal["individual", "team"]] = key(
         "individual", "Learn from one's own reward, or from the team's mean, also after death"
     )
     teams: Globs | None = key(None, "{name: [glob, ...]} for env.reward=team; null is one team")
-    time_limit: Literal["bootstrap", "terminal"] = key(
+    time_limit: Choice[Literal["bootstrap", "terminal"]] = key(
         "bootstrap", "Value what would follow a time limit, or take it as the task's true end"
     )
     max_steps: Count | None = key(
@@ -45,67 +46,67 @@ class EnvConfig(Section):
     capacity: Count | None = key(
         None, "Slots per kind of agent, for an environment in which new agent ids keep coming"
     )
-    late_masks: bool = key(False, "Expect action masks in infos though the first steps give none")
-    metrics: list[str] = key([], "Keys of the environment's infos to log, as info/KEY")
+    late_masks: Flag = key(False, "Expect action masks in infos though the first steps give none")
+    metrics: Texts = key([], "Keys of the environment's infos to log, as info/KEY")
     timeout_seconds: Positive = key(60.0, "A worker's environment that takes longer has hung")
 
 
 class RolloutConfig(Section):
     envs: Count | Auto = key("auto", "Environments stepped together, per rank")
     length: Count | Auto = key("auto", "Steps of each environment per update")
-    workers: Annotated[int, Field(ge=0)] | Auto = key(
+    workers: Annotated[int, Field(ge=0), NUMBER] | Auto = key(
         "auto", "Processes for Python environments; 0 steps them in the main process"
     )
-    pin_workers: bool = key(True, "Keep each worker on CPUs of its own; false leaves it to the OS")
+    pin_workers: Flag = key(True, "Keep each worker on CPUs of its own; false leaves it to the OS")
 
 
 class ModelConfig(Section):
-    hidden: Annotated[list[Count], Field(min_length=1)] = key([64, 64], "Widths of the layers")
-    activation: Literal["relu", "tanh"] = key("relu", "After each hidden layer")
-    layer_norm: bool = key(False, "Layer norm after each hidden layer and after the memory")
-    input_norm: bool = key(False, "Layer norm on the input, if it is wider than two numbers")
-    orthogonal: bool = key(True, "Orthogonal initial weights; false keeps torch's own")
+    hidden: Numbers[Count] = key([64, 64], "Widths of the layers")
+    activation: Choice[Literal["relu", "tanh"]] = key("relu", "After each hidden layer")
+    layer_norm: Flag = key(False, "Layer norm after each hidden layer and after the memory")
+    input_norm: Flag = key(False, "Layer norm on the input, if it is wider than two numbers")
+    orthogonal: Flag = key(True, "Orthogonal initial weights; false keeps torch's own")
     head_gain: Positive = key(0.01, "Scale of the policy head's initial weights")
-    log_std: Annotated[float, Field(ge=-5, le=2)] = key(
+    log_std: Annotated[float, Field(ge=-5, le=2), NUMBER] = key(
         -0.5, "Initial log standard deviation of Box actions, where the bounds are -1 and 1"
     )
-    normalize_observations: bool = key(True, "Standardise Box inputs by running statistics")
-    memory: Literal["none", "gru", "lstm"] = key("none", "Memory of actor and critic")
+    normalize_observations: Flag = key(True, "Standardise Box inputs by running statistics")
+    memory: Choice[Literal["none", "gru", "lstm"]] = key("none", "Memory of actor and critic")
     memory_size: Count = key(64, "Width of the memory")
     chunk: Count = key(10, "Steps that a gradient flows back through a memory")
-    agent_id: bool | Auto = key(
+    agent_id: Flag | Auto = key(
         "auto", "Give the actor a one-hot of its slot; auto does for groups of 2 to 8 agents"
     )
-    previous_action: bool = key(False, "Give the actor its previous action")
-    previous_reward: bool = key(False, "Give the actor its reward since its previous action")
-    encoder: str | None = key(None, "Your own encoder, as module:Class or file.py:Class")
-    actor: str | None = key(None, "Your own whole actor, as module:Class or file.py:Class")
-    critic: str | None = key(None, "Your own whole critic, as module:Class or file.py:Class")
+    previous_action: Flag = key(False, "Give the actor its previous action")
+    previous_reward: Flag = key(False, "Give the actor its reward since its previous action")
+    encoder: Text | None = key(None, "Your own encoder, as module:Class or file.py:Class")
+    actor: Text | None = key(None, "Your own whole actor, as module:Class or file.py:Class")
+    critic: Text | None = key(None, "Your own whole critic, as module:Class or file.py:Class")
 
 
 class CriticConfig(Section):
-    input: Literal["auto", "state", "observations", "local"] = key(
+    input: Choice[Literal["auto", "state", "observations", "local"]] = key(
         "auto", "The environment's state(), everyone's observations, or one's own (IPPO)"
     )
-    pool: Literal["auto", "none", "mean", "attention"] = key(
+    pool: Choice[Literal["auto", "none", "mean", "attention"]] = key(
         "auto", "Pool observations over agents instead of joining them; auto does past 8 agents"
     )
-    own_observation: bool | Auto = key(
+    own_observation: Flag | Auto = key(
         "auto", "Give each value its agent's own observation; auto does if the input may lack it"
     )
-    actions: bool = key(False, "Each agent's value also sees the other agents' current actions")
+    actions: Flag = key(False, "Each agent's value also sees the other agents' current actions")
 
 
 class PPOConfig(Section):
-    optimizer: Literal["muon", "adam"] = key(
+    optimizer: Choice[Literal["muon", "adam"]] = key(
         "muon", "muon orthogonalises the steps of weight matrices, and leaves the rest to Adam"
     )
     lr: Positive = key(3e-3, "The learning rate at the start")
     critic_lr: Positive | None = key(None, "The critic's learning rate; null takes ppo.lr")
-    lr_schedule: Literal["linear", "cosine", "constant"] = key(
+    lr_schedule: Choice[Literal["linear", "cosine", "constant"]] = key(
         "linear", "How the learning rate falls over schedule_steps"
     )
-    lr_final: Annotated[float, Field(gt=0, le=1)] = key(
+    lr_final: Annotated[float, Field(gt=0, le=1), NUMBER] = key(
         0.02, "The share of the learning rate that is left when its schedule ends"
     )
     lr_kl: Positive | None = key(
@@ -129,8 +130,8 @@ class PPOConfig(Section):
     kl_penalty_target: Positive = key(0.01, "The KL that the penalty's weight adapts towards")
     value_clip: Positive | None = key(None, "Clip a value's change, in normalised units")
     huber_delta: Positive | None = key(10.0, "Huber value loss; null is half the squared error")
-    normalize_values: bool = key(True, "Standardise value targets by running statistics")
-    normalize_advantages: bool = key(True, "Standardise advantages over a group's acting rows")
+    normalize_values: Flag = key(True, "Standardise value targets by running statistics")
+    normalize_advantages: Flag = key(True, "Standardise advantages over a group's acting rows")
     max_grad_norm: Positive | None = key(10.0, "Clip each network's gradient to this norm")
     adam_eps: Positive = key(1e-5, "Adam's epsilon")
     block_steps: Count | Auto = key(
@@ -140,14 +141,16 @@ class PPOConfig(Section):
 
 class CheckpointConfig(Section):
     every_seconds: NonNegative = key(120.0, "Time between checkpoints; 0 saves every update")
-    keep: Annotated[int, Field(ge=2)] = key(3, "Newest checkpoints to keep, beside the best")
+    keep: Annotated[int, Field(ge=2), NUMBER] = key(
+        3, "Newest checkpoints to keep, beside the best"
+    )
 
 
 class EvalConfig(Section):
     every_steps: Count | None = key(None, "Evaluate this often and at the end; null never does")
     episodes: Count = key(32, "Whole episodes per evaluation")
-    sample: bool = key(False, "Sample actions instead of playing greedily")
-    video: bool = key(False, "Put one episode of each evaluation in TensorBoard")
+    sample: Flag = key(False, "Sample actions instead of playing greedily")
+    video: Flag = key(False, "Put one episode of each evaluation in TensorBoard")
 
 
 class Config(Section):
@@ -155,29 +158,31 @@ class Config(Section):
 
     steps: Count = key(1_000_000, "Environment steps to train for, over all ranks")
     schedule_steps: Count | None = key(None, "The horizon of every schedule; null takes steps")
-    seed: Annotated[int, Field(ge=0, lt=2**63)] | Auto = key(
+    seed: Annotated[int, Field(ge=0, lt=2**63), NUMBER] | Auto = key(
         "auto", "Seeds the weights, the sampling and the environments; auto draws one"
     )
     device: Device = key("auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one")
-    threads: Annotated[int, Field(ge=1, le=1024)] | Auto = key("auto", "Torch's CPU threads")
-    precision: Literal["tf32", "float32", "bfloat16"] = key(
+    threads: Annotated[int, Field(ge=1, le=1024), NUMBER] | Auto = key(
+        "auto", "Torch's CPU threads"
+    )
+    precision: Choice[Literal["tf32", "float32", "bfloat16"]] = key(
         "tf32", "Of the networks' matrix products; tf32 is float32 on a CPU"
     )
-    replay: Literal["auto", "all", "off"] = key(
+    replay: Choice[Literal["auto", "all", "off"]] = key(
         "auto", "Replay the built-in models and losses, all also your own, or off: plain PyTorch"
     )
-    cpu_tapes: bool = key(True, "Replay from tapes on a CPU; false keeps the fused GRU")
-    cuda_graphs: bool = key(False, "Replay the rollout and the update as CUDA graphs")
-    name: str | None = key(None, "Names the run folder; null takes the environment's name")
-    run_dir: str | None = key(None, "The run folder; null takes the next free runs/NAME-N")
-    init_from: str | None = key(None, "A run or checkpoint whose weights this new run starts from")
-    groups: Literal["auto", "shared", "separate"] | Globs = key(
+    cpu_tapes: Flag = key(True, "Replay from tapes on a CPU; false keeps the fused GRU")
+    cuda_graphs: Flag = key(False, "Replay the rollout and the update as CUDA graphs")
+    name: Text | None = key(None, "Names the run folder; null takes the environment's name")
+    run_dir: Text | None = key(None, "The run folder; null takes the next free runs/NAME-N")
+    init_from: Text | None = key(None, "A run or checkpoint whose weights this new run starts from")
+    groups: Choice[Literal["auto", "shared", "separate"]] | Globs = key(
         "auto", "Who shares an actor; auto joins agents with equal spaces and names but a number"
     )
-    fixed: dict[str, str] = key(
+    fixed: dict[Text, Text] = key(
         {}, "fixed.GROUP or .AGENT is not trained and plays as: random, a run, or module:callable"
     )
-    trust: bool = key(False, "Let a run named under fixed import the model code that it names")
+    trust: Flag = key(False, "Let a run named under fixed import the model code that it names")
     env: EnvConfig = Field(default_factory=EnvConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
@@ -191,7 +196,7 @@ class Config(Section):
         tree = apply(read_settings(values, keys_of(type(self))), {})
         try:
             super().__init__(**tree)
-        except ValidationError as error:  # from a validator, which may look at several keys
+        except ValidationError as error:  # Entries that pass alone may fail together.
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
             message = problem["msg"].removeprefix("Value error, ")

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from mappo.config.documents import read_value
-from mappo.config.kinds import Anything, Flag, Kind, Text, options
 from mappo.config.scalars import Bare
+from mappo.config.section import Key
 from mappo.config.settings import Keys, Setting, find, read_settings
+from mappo.config.values import Plain
 from mappo.errors import UsageError
 
 _ASSIGNMENT = re.compile(r"\s*(?:--)?([^\s=]+)\s*=(.*)", re.DOTALL)
@@ -28,36 +29,35 @@ def read_overrides(words: Iterable[str | os.PathLike[str]], keys: Keys) -> list[
                 f"Expected key=value or --key value, but got {word[:80]!r}. A preset or a file "
                 "comes first, and a value with spaces needs quotes."
             )
-        path, kind = find(match[1].split("."), keys)
+        path, key = find(match[1].split("."), keys)
         if path[:2] == ("env", "kwargs") and len(path) > 2:
             path = (*path[:2], path[2].replace("-", "_"), *path[3:])  # it names a Python argument
         name, text = ".".join(path), match[2].strip()
         if match.re is _OPTION and not text:
-            text = _take_value(name, kind, rest)
-        settings += read_settings({name: _value(name, kind, text, rest)}, keys)
+            text = _take_value(name, key, rest)
+        settings += read_settings({name: _value(name, key, text, rest)}, keys)
     return settings
 
 
-def _take_value(name: str, kind: Kind | None, rest: deque[str]) -> str:
+def _take_value(name: str, key: Key | None, rest: deque[str]) -> str:
     """The word after `--key`. A key that is true or false may stand alone, for true."""
     following = rest[0] if rest and not rest[0].startswith("--") else None
-    if kind is None:
+    if key is None:
         return following or "?"  # the key is refused next, whatever its value
-    flag = any(isinstance(option, Flag) for option in options(kind))
-    if flag and (following is None or "=" in following):
+    if "true or false" in key.options and (following is None or "=" in following):
         return "true"
     if following is None:
-        raise UsageError(f"--{name} needs a value: {kind}.")
+        raise UsageError(f"--{name} needs a value: {key.accepts}.")
     return rest.popleft().strip()
 
 
-def _value(name: str, kind: Kind | None, text: str, rest: deque[str]) -> Any:
+def _value(name: str, key: Key | None, text: str, rest: deque[str]) -> Any:
     """Only brackets make a value YAML, so that a path may hold a colon, a # or a backslash."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]:
         return text[1:-1]
-    if kind is not None and any(isinstance(option, Text) for option in options(kind)):
+    if key and "text" in key.options:
         return Bare(text)
-    if isinstance(kind, Anything) and re.fullmatch(r"\([^()]*,[^()]*\)", text):
+    if key and key.annotation is Plain and re.fullmatch(r"\([^()]*,[^()]*\)", text):
         return tuple(read_value(f"[{text[1:-1]}]", name))
     if not text.startswith(("[", "{")):
         return Bare(text)

@@ -17,7 +17,7 @@ class KeyRow(NamedTuple):
 
 def key_table() -> list[KeyRow]:
     return [
-        KeyRow(name, json.dumps(key.default).strip('"').replace(" ", ""), str(key.kind), key.help)
+        KeyRow(name, json.dumps(key.default).strip('"').replace(" ", ""), key.accepts, key.help)
         for name, key in keys_of(Config).items()
     ]
 

@@ -1,34 +1,91 @@
-"""What every section of the config has in common, and the list of the keys in one."""
+"""What every section of the config has in common, and what pydantic knows about each key."""
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
-from mappo.config.kinds import Kind, kind_of
+from mappo.config.scalars import is_null
+from mappo.config.values import Plain
+
+_SIGNS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 @dataclass(frozen=True)
 class Key:
-    default: Any
-    kind: Kind
-    help: str
+    """A key such as `env.kwargs`, or an entry of one, such as `env.kwargs.N`."""
+
+    annotation: Any
+    default: Any = None
+    help: str = ""
+
+    def read(self, value: Any) -> Any:
+        """The value as the key's own type. Raises pydantic's `ValidationError`."""
+        if is_null(value) and "null" in self.options:
+            return None
+        if is_null(value) and self.default == {}:
+            return {}
+        return self._adapter.validate_python(value)
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.annotation)
+
+    @cached_property
+    def options(self) -> list[str]:
+        """Each alternative that the key accepts, in words: `["a whole number >= 1", "auto"]`."""
+        return _options(self._adapter.json_schema())
+
+    @property
+    def accepts(self) -> str:
+        *most, last = self.options
+        return f"{', '.join(most)}{',' if ' ' in most[-1] else ''} or {last}" if most else last
+
+    @cached_property
+    def entry(self) -> "Key | None":
+        """What `KEY.NAME` accepts, if the key takes a mapping."""
+        return self if self.annotation is Plain else _entry(self.annotation)
 
 
 @cache
-def keys_of(section: type[Section]) -> dict[str, Key]:
+def keys_of(section: type[BaseModel]) -> dict[str, Key]:
     """Every key under a section, by its dotted name."""
     keys: dict[str, Key] = {}
     for name, field in section.model_fields.items():
-        annotation: Any = field.annotation
+        annotation = field.rebuild_annotation()
         if type(annotation) is type(Section):
             keys |= {f"{name}.{inner}": key for inner, key in keys_of(annotation).items()}
         else:
-            kind = kind_of(annotation, tuple(field.metadata))
-            keys[name] = Key(field.default, kind, field.description or "")
+            keys[name] = Key(annotation, field.default, field.description or "")
     return keys
+
+
+def _entry(annotation: Any) -> Key | None:
+    if get_origin(annotation) is dict:
+        return Key(get_args(annotation)[1])
+    return next(filter(None, map(_entry, get_args(annotation))), None)
+
+
+def _options(schema: dict[str, Any]) -> list[str]:
+    match schema:
+        case {"anyOf": alternatives}:
+            return [option for alternative in alternatives for option in _options(alternative)]
+        case {"enum": words}:
+            return words
+        case {"const": text} | {"description": text}:
+            return [text]
+        case {"type": "integer" | "number" as kind}:
+            limits = [f"{sign} {schema[name]:g}" for name, sign in _SIGNS.items() if name in schema]
+            noun = "a whole number" if kind == "integer" else "a number"
+            return [f"{noun} {' and '.join(limits)}".replace(f"{2**63:g}", "2^63").strip()]
+        case {"type": "array", "items": item}:
+            least = f" of {schema['minItems']} or more" if "minItems" in schema else ""
+            return [f"a list{least}, each {' or '.join(_options(item))}"]
+        case {"type": "object", "additionalProperties": item}:
+            return [f"a mapping from names to {' or '.join(_options(item))}"]
+    return [{"boolean": "true or false", "string": "text", "null": "null"}[schema["type"]]]

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, TypeAlias
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from mappo.config.documents import MAX_DEPTH, LinedDict
 from mappo.config.foreign import FOREIGN
-from mappo.config.kinds import Anything, Kind, Mismatch, Word, entry_kind, options
 from mappo.config.scalars import Bare, is_null
 from mappo.config.section import Key
+from mappo.config.values import PLAIN_VALUES
 from mappo.errors import UsageError
 
 Keys: TypeAlias = Mapping[str, Key]
@@ -56,18 +56,18 @@ def apply(settings: Iterable[Setting], tree: dict[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def find(parts: Iterable[str], keys: Keys) -> tuple[tuple[str, ...], Kind | None]:
-    """A dotted name's path in our spelling, and its kind if it is a key or an entry of one."""
+def find(parts: Iterable[str], keys: Keys) -> tuple[tuple[str, ...], Key | None]:
+    """A dotted name's path in our spelling, and its `Key` if it is a key or an entry of one."""
     path: tuple[str, ...] = ()
-    kind: Kind | None = None
+    key: Key | None = None
     for part in parts:
-        if kind is None:
+        if key is None:
             path += (part.strip().lower().replace("-", "_"),)
-            kind = keys[name].kind if (name := ".".join(path)) in keys else None
+            key = keys.get(".".join(path))
         else:
             path += (part,)
-            kind = entry_kind(kind) if part else None
-    return path, kind
+            key = key.entry if part else None
+    return path, key
 
 
 def _walk(
@@ -77,38 +77,35 @@ def _walk(
         line = given.lines[name] if isinstance(given, LinedDict) else None
         if isinstance(value, BaseModel):
             value = value.model_dump(exclude_unset=True)
-        path, kind = find([*section, *str(name).split(".")], keys)
+        path, key = find([*section, *str(name).split(".")], keys)
         if len(path) > MAX_DEPTH:
             raise _error(f"A key nests deeper than {MAX_DEPTH} levels, the limit.", file, line)
-        inside = [key for key in keys if key.startswith(".".join(path) + ".")]
-        if kind is not None:
-            entry = entry_kind(kind)
-            if file and entry and isinstance(value, LinedDict) and value and ".".join(path) in keys:
-                # Entry by entry, so that each has its line and dotted entries can stand beside it.
-                for part, item in value.items():
-                    yield _checked(
-                        Setting((*path, str(part)), item, value.lines[part]), entry, file
-                    )
-            else:
-                yield _checked(Setting(path, value, line), kind, file)
-        elif not inside:
+        dotted = ".".join(path)
+        if file and key and key.entry and dotted in keys and isinstance(value, LinedDict) and value:
+            # Each entry is a setting, so that it has a line and dotted entries can stand beside it.
+            for part, item in value.items():
+                entry = Setting((*path, str(part)), item, value.lines[part])
+                yield _checked(entry, key.entry, file)
+        elif key:
+            yield _checked(Setting(path, value, line), key, file)
+        elif not (inside := [other for other in keys if other.startswith(dotted + ".")]):
             raise _error(_unknown(path, value, keys), file, line)
         elif isinstance(value, Mapping):
             yield from _walk(value, keys, path, file)
         elif not is_null(value):
-            problem = f"{'.'.join(path)} is a section, but was given {_shown(value)}. "
+            problem = f"{dotted} is a section, but was given {_shown(value)}. "
             raise _error(problem + f"Set its keys, such as {inside[0]}.", file, line)
 
 
-def _checked(setting: Setting, kind: Kind, file: str | None) -> Setting:
+def _checked(setting: Setting, key: Key, file: str | None) -> Setting:
     try:
-        return Setting(setting.path, kind.read(setting.value), setting.line)
-    except Mismatch:
-        problem = f"{setting.name} must be {kind}, but is {_shown(setting.value)}."
-        words = [option.word for option in options(kind) if isinstance(option, Word)]
+        return Setting(setting.path, key.read(setting.value), setting.line)
+    except ValidationError:
+        problem = f"{setting.name} must be {key.accepts}, but is {_shown(setting.value)}."
+        words = {option for option in key.options if " " not in option} - {"text", "null"}
         if close := get_close_matches(str(setting.value)[:40].lower(), words, 1):
             problem += f" Did you mean {close[0]}?"
-        elif isinstance(kind, Anything) or isinstance(entry_kind(kind), Anything):
+        elif PLAIN_VALUES in key.accepts:
             problem += " For other objects, give the trainer a function that makes the environment."
         raise _error(problem, file, setting.line) from None
 
@@ -120,7 +117,7 @@ def _unknown(path: tuple[str, ...], value: Any, keys: Keys) -> str:
     if foreign := [FOREIGN[part] for part in (*path, *inner) if part in FOREIGN]:
         return f"{problem} {foreign[0]}"
     if owners := [key for key in keys if name.startswith(key + ".")]:
-        return f"{problem} {owners[0]} takes {keys[owners[0]].kind}."
+        return f"{problem} {owners[0]} takes {keys[owners[0]].accepts}."
     last = {key: key.rpartition(".")[2] for key in keys}
     sections = {key.partition(".")[0] for key in keys}
     alike = get_close_matches(path[-1][:80], last.values(), 1, cutoff=0.7)
