@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +13,8 @@ from mappo.errors import UsageError
 TEXT = "name: café\nsteps: 2e6\nppo:\n  lr: 3e-4\nmodel.memory: GRU\nenv:\n  kwargs: {N: 1_000}\n"
 VALUES = {"name": "café", "steps": 2e6, "ppo.lr": 3e-4, "model.memory": "gru", "env.kwargs.N": 1000}
 BOMB = "[&a0 [x, x], " + ", ".join(f"&a{i + 1} [*a{i}, *a{i}, *a{i}]" for i in range(18)) + "]"
+MERGES = ", ".join(f"&a{i + 1} {{<<: [*a{i}, *a{i}], k{i}: 1}}" for i in range(200))
+MERGE_BOMB = f"[&a0 {{x: 1}}, {MERGES}]"
 quick = settings(max_examples=80, derandomize=True, deadline=None, database=None)
 
 
@@ -52,6 +55,27 @@ def test_anchors_merges_and_dotted_entries(load):
     assert load(text).env.kwargs == {"a": {"x": 1, "y": 1}, "b": {"x": 1, "y": 2}, "c": 3}
 
 
+def test_an_earlier_merge_wins_and_an_anchor_may_be_reused(load):
+    text = "env.kwargs:\n  a: &a {x: 1}\n  b: &b {x: 2, y: 2}\n  c: {<<: [*a, *b]}\n"
+    kwargs = load(text + "  d: {<<: *a, <<: *b}\n  e: [&a 5, *a]\n---\n").env.kwargs
+    assert kwargs["c"] == kwargs["d"] == {"x": 1, "y": 2}
+    assert kwargs["e"] == [5, 5]
+
+
+def test_a_chain_of_merges_is_not_nesting(load):
+    chain = "".join(f"  a{i + 1}: &a{i + 1} {{<<: *a{i}}}\n" for i in range(30))
+    assert load("env.kwargs:\n  a0: &a0 {x: 1}\n" + chain).env.kwargs["a30"] == {"x": 1}
+
+
+def test_off_is_a_choice_though_other_yaml_tools_take_it_for_false(load):
+    config = Config(name="my", replay=False)
+    assert config.replay == "off"
+    assert config == Config(name="my").replace("replay=off") == load(config.to_yaml())
+    assert config == load("replay: off\n") == load(yaml.safe_dump(yaml.safe_load("replay: off")))
+    with pytest.raises(UsageError, match="auto, all or off"):
+        load("replay: null\n")
+
+
 def test_a_run_folder_gives_its_config(tmp_path):
     with pytest.raises(UsageError, match=r"no config\.yaml"):
         Config.load(tmp_path)
@@ -84,6 +108,10 @@ def test_a_run_folder_gives_its_config(tmp_path):
         ("name: !!python/object/apply:os.getcwd []\n", 1, "tag !!python/object"),
         (f"env.kwargs.x: {BOMB}\n", 1, "limit of 10,000 values"),
         (f"env.kwargs.x: [&a {'x' * 9000}{', *a' * 40}]\n", 1, "256 KiB"),
+        (f"env.kwargs.x: {MERGE_BOMB}\n", 1, "limit of 10,000 values"),
+        ("seed: 1\nppo: {<<: 5}\n", 2, "<< merges mappings only"),
+        ("seed: 1\n[a]: 5\n", 2, "a key must be text"),
+        ('seed: 1\nname: "\\U99999999"\n', 2, "single quotes"),
         ("env.kwargs.x: &a [*a]\n", 1, "no &a is complete"),
         ("env.kwargs.x: " + "[" * 50_000, 1, "deeper than 20 levels"),
     ],
