@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import os
 
 # Tests run side by side, and threads that wait for a busy core are very slow.
