@@ -44,7 +44,15 @@ class EnvSource(Protocol):
     def auto_workers(self, envs: int) -> int:
         """How many workers step this many environments fastest on this machine."""
 
-    def open(self, envs: int, workers: int, *, state: bool, render: bool = False) -> OpenEnv:
+    def open(
+        self,
+        envs: int,
+        workers: int,
+        *,
+        state: bool,
+        render: bool = False,
+        pin_workers: bool = True,
+    ) -> OpenEnv:
         """New environments. With `state=False`, a Python environment's `state()` is not called."""
 
 
@@ -91,12 +99,24 @@ class PythonSource:
         largest_share = -(-envs // workers)
         return -(-envs // largest_share)  # more would only wait for the largest share
 
-    def open(self, envs: int, workers: int, *, state: bool, render: bool = False) -> OpenEnv:
+    def open(
+        self,
+        envs: int,
+        workers: int,
+        *,
+        state: bool,
+        render: bool = False,
+        pin_workers: bool = True,
+    ) -> OpenEnv:
         spec = self.spec if state else replace(self.spec, state_space=None)
         config = self._config
         layout = _layout(spec, envs, tuple(dict.fromkeys(config.metrics)))
         recipe = Recipe(self._factory, self._as_game, layout, config.max_steps, render)
-        env = PythonEnvs(spec, recipe, min(workers, envs), config.timeout_seconds, self._device)
+        workers = min(workers, envs)
+        shards = (
+            pool.Pool(recipe, workers, config.timeout_seconds, pin_workers) if workers else None
+        )
+        env = PythonEnvs(spec, recipe, shards, self._device)
         if render:
             try:
                 env.reset(0)

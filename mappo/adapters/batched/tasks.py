@@ -51,7 +51,15 @@ class TaskSource:
     def auto_workers(self, envs: int) -> int:
         return 0
 
-    def open(self, envs: int, workers: int, *, state: bool, render: bool = False) -> Any:
+    def open(
+        self,
+        envs: int,
+        workers: int,
+        *,
+        state: bool,
+        render: bool = False,
+        pin_workers: bool = True,
+    ) -> Any:
         task = self._build(envs)
         if render and not callable(getattr(task, "render", None)):
             close_env(task)

@@ -94,7 +94,7 @@ class Worker:
 class Pool:
     """Has the methods of one `Shard` that holds every environment."""
 
-    def __init__(self, recipe: Recipe, workers: int, timeout: float) -> None:
+    def __init__(self, recipe: Recipe, workers: int, timeout: float, pin: bool) -> None:
         if not SUPPORTED:
             raise UsageError("Workers need Linux or macOS. Set rollout.workers=0.")
         payload = pickled(recipe)
@@ -109,7 +109,8 @@ class Pool:
                 for i in range(workers):
                     share = range(envs * i // workers, envs * (i + 1) // workers)
                     self._workers.append(Worker(share, file))
-            keep_apart([worker.process.pid for worker in self._workers])
+            if pin:
+                keep_apart([worker.process.pid for worker in self._workers])
             self._calls = plan.carve(self.memory)["notes", "calls"]
             for worker in self._workers:
                 worker.send(loaded_files(), payload, worker.indices)

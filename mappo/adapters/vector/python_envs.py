@@ -23,19 +23,14 @@ class PythonEnvs:
     """The records that it returns are built once. A step only changes the numbers in them."""
 
     def __init__(
-        self, spec: EnvSpec, recipe: Recipe, workers: int, timeout: float, device: torch.device
+        self, spec: EnvSpec, recipe: Recipe, pool: Pool | None, device: torch.device
     ) -> None:
         self.spec = spec
         self._layout = layout = recipe.layout
         self.num_envs = layout.envs
         plan = MemoryMap(layout)
-        self._shards: Pool | Shard
-        if workers:
-            self._shards = Pool(recipe, workers, timeout)
-            memory = np.frombuffer(self._shards.memory, np.uint8)
-        else:
-            memory = np.zeros(plan.size, np.uint8)
-            self._shards = Shard(recipe, range(layout.envs), memory)
+        memory = np.frombuffer(pool.memory, np.uint8) if pool else np.zeros(plan.size, np.uint8)
+        self._shards = pool or Shard(recipe, range(layout.envs), memory)
 
         self._arrays = plan.carve(memory)
         self._view_rows = view_rows(self._arrays)

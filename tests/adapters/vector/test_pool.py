@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,22 @@ def test_workers_change_no_number(env):
     alone, pooled = (run(env, 30, envs=3, workers=workers) for workers in (0, 2))
     assert same(alone, pooled)
     assert not workers_of()
+
+
+@pytest.mark.skipif(
+    not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2,
+    reason="needs two CPUs to share out",
+)
+def test_workers_share_out_the_cpus_unless_told_not_to():
+    source, ours = source_of(envs.Counting), os.sched_getaffinity(0)
+
+    def cpus_of_workers(**options):
+        with closing(source.open(2, 2, state=False, **options)):
+            return [os.sched_getaffinity(worker.pid) for worker in workers_of()]
+
+    first, second = cpus_of_workers()
+    assert first.isdisjoint(second) and first | second == ours
+    assert cpus_of_workers(pin_workers=False) == [ours, ours]
 
 
 def test_workers_take_local_classes_seed_the_globals_and_import_no_torch():
