@@ -45,13 +45,7 @@ class EnvSource(Protocol):
         """How many workers step this many environments fastest on this machine."""
 
     def open(
-        self,
-        envs: int,
-        workers: int,
-        *,
-        state: bool,
-        render: bool = False,
-        pin_workers: bool = True,
+        self, envs: int, workers: int, state: bool, render: bool = False, pin_workers: bool = True
     ) -> OpenEnv:
         """New environments. With `state=False`, a Python environment's `state()` is not called."""
 
@@ -100,22 +94,14 @@ class PythonSource:
         return -(-envs // largest_share)  # more would only wait for the largest share
 
     def open(
-        self,
-        envs: int,
-        workers: int,
-        *,
-        state: bool,
-        render: bool = False,
-        pin_workers: bool = True,
+        self, envs: int, workers: int, state: bool, render: bool = False, pin_workers: bool = True
     ) -> OpenEnv:
         spec = self.spec if state else replace(self.spec, state_space=None)
         config = self._config
         layout = _layout(spec, envs, tuple(dict.fromkeys(config.metrics)))
         recipe = Recipe(self._factory, self._as_game, layout, config.max_steps, render)
-        workers = min(workers, envs)
-        shards = (
-            pool.Pool(recipe, workers, config.timeout_seconds, pin_workers) if workers else None
-        )
+        workers, timeout = min(workers, envs), config.timeout_seconds
+        shards = pool.Pool(recipe, workers, timeout, pin_workers) if workers else None
         env = PythonEnvs(spec, recipe, shards, self._device)
         if render:
             try:

@@ -52,13 +52,7 @@ class TaskSource:
         return 0
 
     def open(
-        self,
-        envs: int,
-        workers: int,
-        *,
-        state: bool,
-        render: bool = False,
-        pin_workers: bool = True,
+        self, envs: int, workers: int, state: bool, render: bool = False, pin_workers: bool = True
     ) -> Any:
         task = self._build(envs)
         if render and not callable(getattr(task, "render", None)):
