@@ -10,6 +10,8 @@ from mappo.config.keys import ModelConfig
 from mappo.models.features import Featurizer, Grid, joined
 from mappo.trees import Tree
 
+FIRST_BIAS = 0.3  # the biases of an MLP's first layer start evenly spread within this of 0
+
 
 class ByGroup(nn.ModuleDict):
     """A `ModuleDict` that also takes names like `train` or `values`, as groups may have."""
@@ -57,6 +59,10 @@ class MLP(Layers):
                 layers.append(nn.LayerNorm(width))
             inputs = width
         super().__init__(*layers)
+        if config.orthogonal:
+            # A constant input is standardised to 0, which with no bias would leave every ReLU off.
+            bias = next(layer.bias for layer in layers if isinstance(layer, nn.Linear))
+            bias.data.copy_(torch.linspace(FIRST_BIAS, -FIRST_BIAS, len(bias)))
         self.width = inputs
 
 
