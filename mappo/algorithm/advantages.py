@@ -1,9 +1,11 @@
 """Generalised advantage estimation, for agents that end, are cut short, or wait their turn."""
 
+from math import inf
+
 import torch
 from torch import Tensor
 
-from mappo.models.moments import masked_moments
+from mappo.models.moments import masked_moments, spread
 from mappo.spec import Outcome
 from mappo.system.ranks import ALONE, Ranks
 
@@ -36,4 +38,4 @@ def gae(
 
 def standardize(advantages: Tensor, acting: Tensor, ranks: Ranks = ALONE) -> Tensor:
     _, mean, variance = masked_moments(advantages.reshape(-1, 1), acting.flatten(), ranks)
-    return (advantages - mean) / (variance.sqrt() + 1e-8)
+    return (advantages - mean.float()) / spread(mean, variance, otherwise=inf)

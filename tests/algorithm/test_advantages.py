@@ -66,3 +66,10 @@ def test_only_acting_rows_set_the_scale():
     standard = standardize(column(1.0, 1e6, 5), flags("x.x"))
     assert standard.flatten()[::2].tolist() == pytest.approx([-1, 1])
     assert standardize(column(3.0, 3), flags("..")).isfinite().all()
+
+
+@pytest.mark.parametrize("size", [1e-9, 1, 1e20])
+def test_advantages_of_any_size_are_standardised_but_rounding_is_not(size):
+    acting, signs = torch.ones(1000, dtype=torch.bool), torch.tensor([-1.0, 1.0]).repeat(500)
+    torch.testing.assert_close(standardize(size * (signs + 3), acting), signs)
+    assert not standardize(size * (1 + 1.2e-7 * signs), acting).any()
