@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from mappo.errors import MappoError, RunError, UsageError
 from mappo.trees import Path, path_name
@@ -59,8 +59,15 @@ class Field:
             return value
         return self._converted(value)
 
+    def refused(self, array: np.ndarray) -> np.ndarray:
+        """Where `array [..., *shape]` is NaN, or an infinity that is not its Box's own bound."""
+        wrong = ~np.isfinite(array)
+        if wrong.any() and isinstance(self.space, Box):
+            return wrong & (array != self.space.low) & (array != self.space.high)
+        return wrong
+
     def check_finite(self, array: np.ndarray) -> None:
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and self.refused(array).any():
             raise not_finite(self.name, array)
 
     def _converted(self, value: Any) -> np.ndarray:

@@ -7,10 +7,15 @@ from torch import Tensor
 
 from mappo.algorithm.rollout import Rollout
 from mappo.errors import RunError
+from mappo.models.features import Featurizer
 from mappo.models.networks import Networks
-from mappo.trees import path_name, tree_items
+from mappo.trees import Tree, path_name, tree_get
 
 _AT_SOURCE = "Fix it where the environment computes it."
+_IN_MODEL = (
+    "Its space allows that, but a model that reads it raw gave NaN. Clamp it in your own model, or "
+    "keep model.normalize_observations=true for the built-in ones."
+)
 
 
 def any_fault(rollout: Rollout, networks: Networks) -> Tensor:
@@ -33,18 +38,15 @@ def name_fault(rollout: Rollout, networks: Networks, steps_before: int) -> RunEr
 
 def _suspects(rollout: Rollout, networks: Networks) -> Iterator[tuple[str | None, Tensor, str]]:
     """Each check as its group, the `[T, B]` or `[T, B, A]` rows that fail it, and what to say."""
-    for path, x in tree_items(rollout.inputs.state):
-        if x.is_floating_point():
-            yield (
-                None,
-                _not_finite(x, 2),
-                f"{path_name('state', path)} is NaN or infinite. {_AT_SOURCE}",
-            )
+    if networks.state is not None:
+        state, raw = rollout.inputs.state, networks.reads_state_tree
+        for rows, problem in _bad_numbers(rollout, "state", state, networks.state, raw):
+            yield None, rows, problem
     for name, group in rollout.inputs.groups.items():
-        for path, x in tree_items(group.observation):
-            if x.is_floating_point():
-                problem = f"{path_name('observation', path)} is NaN or infinite. {_AT_SOURCE}"
-                yield name, _not_finite(x, 3) & group.observed, problem
+        tree, player = group.observation, networks.players[name]
+        found = _bad_numbers(rollout, "observation", tree, player.featurizer, player.reads_tree)
+        for rows, problem in found:
+            yield name, rows & group.observed, problem
         if group.action_mask is not None:
             sizes = [
                 size for count, size in networks.players[name].codec.runs for _ in range(count)
@@ -66,6 +68,23 @@ def _suspects(rollout: Rollout, networks: Networks) -> Iterator[tuple[str | None
             "stood before the reset as TimeStep.final."
         )
         yield name, needed & ~final_values.isfinite(), problem
+
+
+def _bad_numbers(
+    rollout: Rollout, root: str, tree: Tree, featurizer: Featurizer, read_raw: bool
+) -> Iterator[tuple[Tensor, str]]:
+    """An infinity inside its Box is a fault only if a model made NaN of it on that step."""
+    axes, spoilt = 2 if root == "state" else 3, None
+    if read_raw or not featurizer.normalize:
+        outputs = [rollout.values[k][:-1] + rollout.decisions[k].log_prob for k in rollout.values]
+        spoilt = _not_finite(torch.cat(outputs, 2), 2).view(*rollout.done.shape, *[1] * (axes - 2))
+    for index, leaf in enumerate(featurizer.leaves):
+        if leaf.dtype.is_floating_point:
+            x, name = tree_get(tree, leaf.path), path_name(root, leaf.path)
+            rows = _not_finite(featurizer.hide_allowed_infinity(index, x, axes), axes)
+            yield rows, f"{name} is NaN or infinite. {_AT_SOURCE}"
+            if spoilt is not None:
+                yield _not_finite(x, axes) & spoilt, f"{name} is infinite. {_IN_MODEL}"
 
 
 def _not_finite(x: Tensor, axes: int) -> Tensor:

@@ -25,6 +25,7 @@ from mappo.adapters.values import Field, SpaceError, children, fields, not_finit
 from mappo.adapters.vector.shard import close_env
 from mappo.config.keys import EnvConfig
 from mappo.inference.fixed import RandomPlayer
+from mappo.models.moments import FAR
 from mappo.models.players import ActorState
 from mappo.spec import Slots
 from mappo.trees import Path, Tree, path_name, tree_get
@@ -36,6 +37,7 @@ HARMLESS = {
     "dtype": "It is converted.",
     "shape": "It is reshaped.",
     "bounds": "It is used as it is.",
+    "huge": "Standardising clips it, but a model that reads raw observations gets it as it is.",
 }
 
 Steps = Generator[int, None, None]  # for each step, the episodes that it ended
@@ -179,8 +181,10 @@ def _check_numbers(part: Field, array: np.ndarray, owner: str, found: RandomPlay
     space = part.space
     low: Any
     high: Any
-    if not np.isfinite(array).all():
+    if part.refused(array).any():
         return found.refuse(owner, not_finite(part.name, array))
+    if (largest := float(np.abs(array).max(initial=0))) >= FAR:
+        found.note(owner, part.name, "huge", f"it has a reading of size {largest:g}.")
     if isinstance(space, Box):
         low, high, kind = space.low, space.high, "bounds"
         array = array.astype(space.dtype) if space.dtype.kind == "f" else array

@@ -4,6 +4,7 @@ from itertools import accumulate
 from math import ceil, gcd, prod
 from operator import itemgetter
 
+import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
@@ -51,6 +52,9 @@ class Featurizer(nn.Module):
             if len(set(leaf.starts)) > 1:
                 blank = torch.tensor(leaf.starts, dtype=leaf.dtype).view(leaf.shape)
                 self.register_buffer(f"starts_{index}", blank, persistent=False)
+            if leaf.dtype.is_floating_point and _is_partly_bounded(leaf.space):
+                ends = np.where([leaf.space.bounded_below, leaf.space.bounded_above], np.inf, 1)
+                self.register_buffer(f"ends_{index}", torch.tensor(ends).float(), persistent=False)
 
     def forward(self, tree: Tree, observed: Tensor, masked: bool = True) -> Tensor:
         """`[..., width]` for `observed [...]`, with zeros where that is false, if `masked`."""
@@ -80,6 +84,15 @@ class Featurizer(nn.Module):
                 parts.append(value.masked_fill(absent, leaf.starts[0] if leaf.starts else 0))
         return nest(self.space, parts)
 
+    def hide_allowed_infinity(self, index: int, x: Tensor, axes: int) -> Tensor:
+        """Leaf `index` with finite rows, but for those with NaN or an infinity outside its Box."""
+        ends = self._buffers.get(f"ends_{index}")  # [2, *shape], finite where there is no bound
+        if ends is not None:
+            return x.clamp(-ends[0], ends[1])
+        if self.leaves[index].space.is_bounded():
+            return x
+        return x.unsqueeze(axes).flatten(axes).amax(-1).clamp(-1, 1)  # keeps NaN, with no copy
+
     def update(self, tree: Tree, observed: Tensor, ranks: Ranks = ALONE) -> None:
         """Learn the statistics from the real observations."""
         if not self.normalize:
@@ -90,7 +103,7 @@ class Featurizer(nn.Module):
                 rows = slice(start, start + steps)
                 block = tree_map(itemgetter(rows), tree)
                 numbers = _gather(block, self._numbers, observed.ndim, torch.float32)
-                self.moments.update(numbers, observed[rows], ranks)
+                self.moments.update(numbers, observed[rows], ranks, markers=True)
         for grid in self.grids:
             assert isinstance(grid, Grid)
             grid.update(tree, observed, ranks)
@@ -125,7 +138,7 @@ class Grid(nn.Module):
             stride += 1
         x = self._channels_last(rows[::stride])
         mask = observed.flatten()[::stride, None, None].expand(x.shape[:-1])
-        self.moments.update(x, mask, ranks)
+        self.moments.update(x, mask, ranks, markers=True)
 
     def _channels_last(self, value: Tensor) -> Tensor:
         order = (0, 3, 4, 1, 2) if self.channels_first else (0, 2, 3, 1, 4)
@@ -152,6 +165,10 @@ def _is_binary(leaf: Leaf) -> bool:
         return True
     whole = not leaf.dtype.is_floating_point
     return bool(whole and leaf.space.low.min() >= 0 and leaf.space.high.max() <= 1)
+
+
+def _is_partly_bounded(box: Box) -> bool:
+    return not box.is_bounded() and bool(box.bounded_below.any() or box.bounded_above.any())
 
 
 def _buckets(found: list[Leaf]) -> list[list[Leaf]]:

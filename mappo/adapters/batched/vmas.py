@@ -145,7 +145,9 @@ class VmasEnv:
         if torch.cat([values.flatten() for _, values in parts]).isfinite().all():
             return
         for (field, member, *path), values in parts:
-            for index, *_ in (~values.isfinite()).nonzero()[:1].tolist():
+            # VMAS declares every observation as unbounded, so infinity lies inside its space.
+            wrong = values.isnan() if field == "observation" else ~values.isfinite()
+            for index, *_ in wrong.nonzero()[:1].tolist():
                 error = not_finite(path_name(field, tuple(path)), values[index].cpu().numpy())
                 when = moment(int(self._env.steps[index]), index)
                 raise error.error(f"agent {self._names[member]!r}", f"{when} returned")

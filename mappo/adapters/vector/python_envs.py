@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor
 
-from mappo.adapters.values import fields, not_finite
+from mappo.adapters.values import Field, fields, not_finite
 from mappo.adapters.vector.arrays import OBSERVED, TRUNCATED, Key, MemoryMap, view_rows
 from mappo.adapters.vector.pool import Pool
 from mappo.adapters.vector.runner import moment
@@ -41,6 +41,13 @@ class PythonEnvs:
             section: [memory[plan.span(section, t)].view(t) for t in ("f2", "f4", "f8")]
             for section in ("view", "final", "outcome")
         }
+        self._fields: dict[Key, Field] = {
+            ("observation", group.name, part.path): part
+            for group in layout.groups
+            for part in fields(group.observation_space)
+        }
+        if layout.state_space is not None:
+            self._fields |= {("state", part.path): part for part in fields(layout.state_space)}
         self._warned: set[str] = set()
         self._categories = [
             (group, part)
@@ -98,7 +105,7 @@ class PythonEnvs:
         for section in sections:
             for floats in self._floats.get(section, ()):
                 if floats.size and not np.isfinite(floats).all():
-                    raise self._name_non_finite(section)
+                    self._check_non_finite(section)
             if self._device is not self._host:
                 # The next step waits for its actions before it writes this buffer again.
                 span = self._spans[section]
@@ -124,14 +131,15 @@ class PythonEnvs:
                 )
                 self._warn({"category": message})
 
-    def _name_non_finite(self, section: str) -> MappoError:
-        key, array = next(
-            (key, array)
-            for key, array in self._arrays.items()
-            if key[0] == section and not np.isfinite(array).all()
-        )
-        place: Any = tuple(np.argwhere(~np.isfinite(array))[0])
-        index = int(place[0])
+    def _check_non_finite(self, section: str) -> None:
+        for key, array in self._arrays.items():
+            if key[0] == section and array.dtype.kind == "f":
+                part = self._fields.get(key[1:])  # a reward has none
+                if (wrong := part.refused(array) if part else ~np.isfinite(array)).any():
+                    raise self._name_non_finite(key, tuple(np.argwhere(wrong)[0]))
+
+    def _name_non_finite(self, key: Key, place: Any) -> MappoError:
+        section, array, index = key[0], self._arrays[key], int(place[0])
         if key[1] == "state":
             owner, name = "", path_name("state()", key[2])
         elif key[1] == "reward":
