@@ -15,6 +15,8 @@ from mappo.models.players import Decisions
 from mappo.system.ranks import ALONE, Ranks
 from mappo.trees import Tree
 
+TINY_REWARD = 0.01
+
 
 @dataclass(frozen=True)
 class ActorBatch:
@@ -47,16 +49,23 @@ def make_batch(
     inputs = _without_unread_trees(rollout.inputs, networks)
     actors, old_values, targets, metrics = {}, {}, {}, {}
     for name in networks.trained:
-        group, values = inputs.groups[name], rollout.values[name]
-        outcome, final_values = rollout.outcomes[name], rollout.final_values[name]
+        group, outcome = inputs.groups[name], rollout.outcomes[name]
+        values, final_values = rollout.values[name], rollout.final_values[name]
+        normalizer = networks.value_moments[name]
+        old_values[name] = normalizer(values[:-1])
+        if config.normalize_values:
+            # Until returns have shown a spread, values are of order 1 and would drown tiny rewards.
+            drown = (normalizer.scale == 1) & (outcome.reward.abs().amax() < TINY_REWARD)
+            values, final_values = (
+                x.where(~drown, normalizer.shift) for x in (values, final_values)
+            )
+
         advantage = gae(outcome, group.live, values, final_values, config.gamma, config.gae_lambda)
         returns = advantage + values[:-1]
         both = torch.stack([advantage.flatten(), returns.flatten()], 1)
         error, total = masked_moments(both, group.live.flatten(), ranks)[2]
         metrics[f"explained_variance/{name}"] = torch.where(total > 0, 1 - error / total, 0.0)
 
-        normalizer = networks.value_moments[name]
-        old_values[name] = normalizer(values[:-1])
         if config.normalize_values:
             normalizer.update(returns, group.live, ranks)
         targets[name] = normalizer(returns)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from math import ceil, sqrt
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mappo.config.keys import ModelConfig

@@ -34,9 +34,6 @@ class RunningMoments(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        # If set, `restore` gives 0 before the first update, and the mean until there is a spread.
-        # An untrained critic's outputs then cannot drown returns that are far below 1.
-        self.start_at_zero = False
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
         self.register_buffer("variance", torch.zeros(width, dtype=torch.float64))
@@ -47,8 +44,7 @@ class RunningMoments(nn.Module):
         return (x - self.shift).div_(self.scale)
 
     def restore(self, x: Tensor) -> Tensor:
-        scale = self.variance.sqrt().float() if self.start_at_zero else self.scale
-        return torch.addcmul(self.shift, x, scale)
+        return torch.addcmul(self.shift, x, self.scale)
 
     @torch.no_grad()
     def update(self, x: Tensor, mask: Tensor, ranks: Ranks = ALONE, markers: bool = False) -> None:

@@ -48,7 +48,12 @@ class Loop:
             networks.use_fused_memory()
         teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
 
-        self.env: Any = parts.source.open(plan.envs, plan.workers, state=networks.state is not None)
+        self.env: Any = parts.source.open(
+            plan.envs,
+            plan.workers,
+            state=networks.state is not None,
+            pin_workers=config.rollout.pin_workers,
+        )
         try:
             env = self._wrapped(regrouped(self.env, plan.spec, device))
             # With the step in the seeds, a run that must restart its episodes gets new ones.
@@ -171,7 +176,7 @@ class Loop:
                 f"The loss or gradient of {' and '.join(culprits)} became NaN or infinite after "
                 f"{self.env_steps:,} steps. That step was not taken. Lower ppo.lr, or look for a "
                 "division or a logarithm in a model or loss term of your own, which also gets rows "
-                "of zeros for absent agents."
+                "of zeros for absent agents, and any infinity that an observation's Box allows."
             )
         metrics["optimizer_steps"] = int(metrics["optimizer_steps"])
         return {name: total / count for name, (total, count) in totals.items() if count} | metrics

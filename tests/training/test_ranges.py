@@ -29,10 +29,7 @@ def trainer_of(env, kwargs, keys=None, **parts):
         "ppo.lr": 0.01,
         "env.kwargs": kwargs,
     }
-    trainer = mappo.Trainer(mappo.Config(**SMALL | sizes | (keys or {})), env=env, **parts)
-    for moments in trainer.networks.value_moments.values():
-        moments.start_at_zero = trainer.config.ppo.normalize_values
-    return trainer
+    return mappo.Trainer(mappo.Config(**SMALL | sizes | (keys or {})), env=env, **parts)
 
 
 class MatrixGame(Task):
