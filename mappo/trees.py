@@ -1,6 +1,6 @@
 """Trees: tensors nested in dicts, tuples and frozen records."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 Tree: TypeAlias = Any
@@ -21,23 +21,30 @@ def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
     if isinstance(node, dict):
         node = {k: tree_map(function, v, *[o[k] for o in others]) for k, v in node.items()}
     elif isinstance(node, tuple):
-        node = tuple(tree_map(function, *parts) for parts in zip(node, *others, strict=True))
+        node = tuple([tree_map(function, *parts) for parts in zip(node, *others, strict=True)])
     elif hasattr(node, "__dataclass_fields__"):
-        node = type(node)(**tree_map(function, vars(node), *[vars(o) for o in others]))
+        node = type(node)(**tree_map(function, vars(node), *map(vars, others)))
     else:
         node = function(node, *others)
     return node
 
 
-def tree_items(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def tree_items(tree: Tree, path: Path = ()) -> list[tuple[Path, Any]]:
     """Each leaf with its path."""
-    if hasattr(tree, "__dataclass_fields__"):
-        tree = vars(tree)
-    if isinstance(tree, dict | tuple):
-        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from tree_items(child, (*path, key))
-    elif tree is not None:
-        yield path, tree
+    children: Iterable[tuple[Any, Tree]]
+    if isinstance(tree, dict):
+        children = tree.items()
+    elif isinstance(tree, tuple):
+        children = enumerate(tree)
+    elif hasattr(tree, "__dataclass_fields__"):
+        children = vars(tree).items()
+    else:
+        return [] if tree is None else [(path, tree)]
+    items = []
+    for key, child in children:
+        if child is not None:
+            items += tree_items(child, (*path, key))
+    return items
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:

@@ -8,8 +8,6 @@ from contextlib import AbstractContextManager, nullcontext
 from operator import call
 from typing import Any, TypeVar
 
-from torch import nn
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -24,10 +22,10 @@ class Jobs:
 
 
 class Replay:
-    def __call__(self, method: F, model: nn.Module | None = None) -> F:
-        """Something to call in place of `method`, which runs `model`, until either is changed.
+    def __call__(self, method: F, *parts: object) -> F:
+        """What to call in place of `method`, until it or one of the `parts` that it runs changes.
 
-        Callbacks may change both, so ask again for every rollout and every update.
+        Callbacks may change any of them, so ask again for every rollout and every update.
         """
         return method
 

@@ -47,7 +47,7 @@ class Learner:
         }
         self.critic = CriticLearner(networks, config, critic_terms, device)
         if actor_terms or critic_terms:
-            networks.give_observation_trees()
+            networks.expect_own_code()
 
     @property
     def learners(self) -> list[ActorLearner | CriticLearner]:
@@ -76,11 +76,15 @@ class Learner:
         lr = {x: x.lr(rates) for x in learners}
 
         with self.replay.jobs(backward.values()) as jobs:
-            for minibatches in self.chunking.epochs(config.epochs, self.generator, jobs.shares):
+            epochs = self.chunking.epochs(config.epochs, self.generator, jobs.shares)
+            for epoch, minibatches in enumerate(epochs, 1):
+                measure = epoch == config.epochs or config.target_kl is not None
                 sums: list[Sums] = []
                 for blocks in minibatches:
                     passes = [(x, block) for x in learners for block in blocks]
-                    results = jobs.run(partial(backward[x], rows[x], b, rates) for x, b in passes)
+                    results = jobs.run(
+                        partial(backward[x], rows[x], b, rates, measure) for x, b in passes
+                    )
                     for (x, _), (gradient, measured) in zip(passes, results, strict=True):
                         x.optimizer.gradient_sum += gradient
                         sums.append(measured)

@@ -33,10 +33,9 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     return x
 
 
-def direction(momentum: Tensor) -> Tensor:
-    """The step per unit of learning rate, for a momentum that has its weight's shape."""
-    matrix = momentum.flatten(1)
-    return (STEP_SIZE * max(matrix.shape) ** 0.5 * orthogonalized(matrix)).reshape(momentum.shape)
+def direction(momentum: Tensor) -> tuple[Tensor, float]:
+    """The direction of a step, and how far to go along it per unit of learning rate."""
+    return orthogonalized(momentum), STEP_SIZE * max(momentum.shape) ** 0.5
 
 
 def hidden_weights(model: nn.Module, run: Callable[[], Any]) -> set[Tensor]:

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import hardshrink
 
 from mappo.algorithm import muon
 
@@ -72,30 +71,32 @@ class Optimizer:
         loss, rows = self.gradient_sum[-2:]
         gradient = self.gradient_sum[:-2] / rows.clamp(min=1)
         norm = torch.linalg.vector_norm(gradient)
-        finite = (norm + loss).isfinite()
-        should_step = finite & (rows > 0)
-        self.non_finite |= ~finite
+        nan_if_not_finite = (norm + loss) * 0
+        should_step = rows > nan_if_not_finite  # false with no rows, and false against NaN
+        self.non_finite |= nan_if_not_finite.isnan()
         self.steps += should_step
         self.gradient_sum.zero_()
         if self.max_norm is not None:
             gradient /= (norm / self.max_norm).clamp(min=1)
-        gradient = torch.where(should_step, gradient, 0.0)
+        gradient.nan_to_num_().mul_(should_step)
 
         # A parameter whose gradient is all zero keeps its value, its moments and its count.
         moves = torch.zeros_like(self.counts).index_add_(0, self._owner, gradient.abs()).sign()
         self.counts += moves
         moving, counts = self._per_entry(moves), self.counts.clamp(min=1)
-        self.mean.copy_(hardshrink(self.mean.lerp(gradient, (1 - BETA_1) * moving), NEGLIGIBLE))
-        square = self.square.lerp(gradient.square(), (1 - BETA_2) * moving)
-        self.square.copy_(hardshrink(square, NEGLIGIBLE))
+        self.mean.lerp_(gradient, (1 - BETA_1) * moving)
+        self.square.lerp_(gradient * gradient, (1 - BETA_2) * moving)
+        for moment in (self.mean, self.square):
+            torch.hardshrink(moment, NEGLIGIBLE, out=moment)
         mean = self.mean / self._per_entry(1 - BETA_1**counts)
         adam = mean / ((self.square / self._per_entry(1 - BETA_2**counts)).sqrt() + self.eps)
 
         each = zip(self.parameters, self._split(mean), self._split(adam), moves * lr, strict=True)
         for parameter, momentum, direction, rate in each:
+            size = 1.0
             if self.hidden_weights and parameter in self.hidden_weights:
-                direction = muon.direction(momentum.view(parameter.shape))
-            parameter.addcmul_(direction.view(parameter.shape), rate, value=-1)
+                direction, size = muon.direction(momentum.view(len(parameter), -1))
+            parameter.addcmul_(direction.reshape(parameter.shape), rate, value=-size)
         return torch.stack([norm, torch.ones_like(norm)])
 
     def state(self) -> dict[str, Tensor]:

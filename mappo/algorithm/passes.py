@@ -70,7 +70,9 @@ class ActorLearner:
     def model(self) -> GroupPolicy:
         return self.networks.players[self.group]
 
-    def backward(self, batch: ActorBatch, block: Block, rates: Rates) -> tuple[Tensor, Sums]:
+    def backward(
+        self, batch: ActorBatch, block: Block, rates: Rates, measure: bool
+    ) -> tuple[Tensor, Sums]:
         """The gradient of the loss, summed over the block's decisions, and their metrics."""
         inputs, old, advantage = block.steps((batch.inputs, batch.old, batch.advantage))
         mask, name, clip = inputs.acting & block.valid, self.group, self.config.clip
@@ -89,6 +91,8 @@ class ActorLearner:
 
         weight = mask.flatten().float()
         gradient = self.optimizer.gradient(loss.flatten().dot(weight), weight.sum())
+        if not measure:
+            return gradient, {}
         metrics = {
             f"policy_loss/{name}": surrogate,
             f"entropy/{name}": entropy,
@@ -162,7 +166,9 @@ class CriticLearner:
     def model(self) -> nn.Module:
         return self.networks.critic
 
-    def backward(self, batch: CriticBatch, block: Block, rates: Rates) -> tuple[Tensor, Sums]:
+    def backward(
+        self, batch: CriticBatch, block: Block, rates: Rates, measure: bool
+    ) -> tuple[Tensor, Sums]:
         """The gradient of the loss, summed over the block's live agents, and their metrics."""
         inputs, old_values, targets = block.steps((batch.inputs, batch.old_values, batch.targets))
         values, _ = self.networks.values(inputs, block.memory(batch.memory))
@@ -172,7 +178,7 @@ class CriticLearner:
             mask = inputs.groups[name].live & block.valid
             weight = mask.flatten().float()
             loss = losses.value_loss(values[name], old_values[name], target, clip, delta)
-            sums |= masked_sums({f"value_loss/{name}": loss}, weight)
+            sums |= masked_sums({f"value_loss/{name}": loss}, weight) if measure else {}
             for term in self.terms:
                 loss = loss + term(CriticPass(name, self.model, inputs, values[name], target, mask))
             totals.append(loss.flatten().dot(weight))

@@ -10,7 +10,7 @@ from torch import Tensor
 from mappo.models.inputs import CriticInputs
 from mappo.models.players import Decisions
 from mappo.spec import Outcome
-from mappo.trees import Tree, tree_map
+from mappo.trees import Tree, tree_items, tree_map
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ def allocate(example: Any, length: int) -> Any:
 
 def store(storage: Tree, index: int | slice, value: Tree) -> None:
     """`storage[index] = value` for each tensor of the storage."""
-    tree_map(lambda stored, new: stored.__setitem__(index, new), storage, value)
+    new = dict(tree_items(value))
+    for path, stored in tree_items(storage):
+        stored[index] = new[path]
 
 
 def let_edit(rollout: Rollout, edit: Callable[[Rollout], None]) -> None:

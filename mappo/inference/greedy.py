@@ -83,7 +83,7 @@ class GreedyActor(nn.Module):
             given = tree_map(lambda x: x[:, None], given)
         first = given["first"]
         if first is None:
-            axes = next(tree_items(given["observation"]))[1].shape[:2]
+            axes = tree_items(given["observation"])[0][1].shape[:2]
             first = torch.zeros(axes, dtype=torch.bool)
 
         def afresh(fresh: Tensor, carried: Tensor) -> Tensor:

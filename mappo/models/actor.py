@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mappo.config.keys import ModelConfig
 from mappo.models.inputs import ActorSpec, Inputs
-from mappo.models.layers import DefaultEncoder, OwnEncoder, initialized
+from mappo.models.layers import DefaultEncoder, Head, OwnEncoder, initialized
 from mappo.models.memory import Memory
 
 MakeEncoder = Callable[[int], DefaultEncoder | OwnEncoder]  # from the width of its extra inputs
@@ -45,9 +45,7 @@ class Actor(nn.Module):
             agent_id * self.slots + config.previous_action * spec.outputs + config.previous_reward
         )
         self.recurrence = Recurrence(self.encoder.width, config)
-        self.head = initialized(
-            nn.Linear(self.recurrence.width, spec.outputs), config, config.head_gain
-        )
+        self.head = initialized(Head(self.recurrence.width, spec.outputs), config, config.head_gain)
 
     def initial_memory(self, batch: int) -> Tensor | None:
         return self.recurrence.initial(batch, self.slots)

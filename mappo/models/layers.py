@@ -42,6 +42,14 @@ def activation(config: ModelConfig) -> nn.Module:
     return nn.ReLU() if config.activation == "relu" else nn.Tanh()
 
 
+class Head(nn.Linear):
+    """A linear layer whose few outputs come first in memory, where the softmax wants them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = self.weight @ x.flatten(0, -2).T + self.bias[:, None]
+        return outputs.T.unflatten(0, x.shape[:-1])
+
+
 class Layers(nn.Sequential):
     """A `Sequential` that is built from a config. A slice of it is a plain one."""
 

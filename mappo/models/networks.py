@@ -84,18 +84,18 @@ class Networks(nn.Module):
         self.value_moments = ByGroup({name: RunningMoments(1) for name in self.trained})
         self.built_layers = layer_list(self)
         if own:
-            self.give_observation_trees()
+            self.expect_own_code()
 
-    def give_observation_trees(self) -> None:
+    def expect_own_code(self) -> None:
         """The built-in models read only features and grids. The user's code may read any leaf."""
         self.reads_state_tree = True
         for name in self.players:
-            self.players[name].reads_tree = True
+            self.players[name].reads_tree = self.players[name].own_code = True
 
     def notice_own_code(self) -> None:
         """A layer or a hook of the user's may be put into a built-in model at any time."""
         if not all(map(is_built_in, self.modules())):
-            self.give_observation_trees()
+            self.expect_own_code()
 
     def use_fused_memory(self) -> None:
         for module in self.modules():
@@ -147,7 +147,8 @@ def build_policy(group: GroupSpec, config: ModelConfig, own: OwnModels) -> Group
     policy = GroupPolicy(
         group, config, config.agent_id is True and len(group.agents) > 1, make_actor
     )
-    policy.reads_tree |= bool(own)
+    if own:
+        policy.reads_tree = policy.own_code = True
     return policy
 
 

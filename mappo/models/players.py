@@ -90,6 +90,7 @@ class Player(nn.Module):
         )
         # Whether any model reads `Inputs.observation`. Ours read only the features and the grids.
         self.reads_tree = len(self.featurizer.grids) > 0
+        self.own_code = False  # whether any of the user's code takes part
 
     def preprocess(self, slots: Slots) -> Inputs:
         """The slots as a sequence of one step."""
@@ -148,7 +149,8 @@ class GroupPolicy(Player):
     def forward(self, inputs: Inputs, memory: Tree) -> tuple[Distribution, Tree]:
         inputs, bfloat16 = self.with_agent_id(inputs), self.autocast and self.training
         outputs, memory = call_model(self.actor, inputs, memory, bfloat16)
-        outputs = outputs.clamp(min=ILLEGAL)  # a logit of -inf would make the entropy NaN
+        if self.own_code:  # whose logit of -inf would make the entropy NaN
+            outputs = outputs.clamp(min=ILLEGAL)
         return Distribution(outputs, inputs.action_mask, self.codec.runs, self.log_std()), memory
 
     def initial_state(self, batch: int) -> ActorState:

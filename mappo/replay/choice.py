@@ -36,7 +36,7 @@ def describe(config: Config, networks: Networks) -> list[str]:
     verdicts: dict[str, list[str]] = {}
     for part, model in (models | {"the critic": networks.critic}).items():
         try:
-            dependencies(networks.values, model, config.replay == "all")
+            dependencies(networks.values, [model], config.replay == "all")
             verdict = "from tapes" if device.type == "cpu" else "from CUDA graphs"
         except NotReplayable as why:
             verdict = f"as written, since {why}"
@@ -56,7 +56,7 @@ def tape_problem() -> str | None:
         from mappo.replay.recording import Recording, alias
 
         x, layer = torch.arange(3.0, device="cpu"), nn.ReLU()
-        dependencies(cpu_replay, nn.ParameterList([x]), own_code=True)
+        dependencies(cpu_replay, [x, layer], own_code=True)
         with Recording([x := alias(x[1:])], most_calls=10) as recording:
             result = layer(x) * 2
         recording.finish(result)

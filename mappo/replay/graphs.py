@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 
 from mappo.algorithm.execution import Replay
 from mappo.errors import MappoWarning
@@ -81,9 +80,9 @@ class CudaReplay(Replay):
         self.graphs: dict[Hashable, tuple[Any, Callable[[], None], Hashable]] = {}
         self.failed = False
 
-    def __call__(self, method: Any, model: nn.Module | None = None) -> Any:
+    def __call__(self, method: Any, *parts: object) -> Any:
         try:
-            found = dependencies(method, model, self._own_code)
+            found = dependencies(method, parts, self._own_code)
         except NotReplayable:
             return method
         if found != self._dependencies:

@@ -5,7 +5,9 @@ method that the Python could read is listed, and the list is compared with the o
 """
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from itertools import chain
 from types import FunctionType, NoneType
 from typing import Any
 
@@ -20,16 +22,15 @@ from mappo.models.changes import STOCK_LAYERS, has_hooks
 from mappo.models.inputs import ActorSpec, CriticSpec
 from mappo.models.networks import Networks
 from mappo.spaces import Leaf
-from mappo.spec import GroupSpec
+from mappo.spec import EnvSpec, GroupSpec
 from mappo.system.ranks import Ranks
 
-OURS = ("mappo.algorithm.", "mappo.models.")
-_PLAIN = {NoneType, bool, int, float, str}
-_CONTAINERS = (dict, list, tuple, set)
-_UNCHANGING = (
-    *(Leaf, GroupSpec, ActorSpec, CriticSpec, Ranks, Replay, Space, BaseModel),
-    *(np.generic, torch.device, torch.dtype, torch.Generator),
+OURS = ("mappo.algorithm.", "mappo.models.", "mappo.adapters.wrappers", "mappo_envs.")
+_VALUES = (
+    *(NoneType, slice, int, float, str, np.generic, torch.device, torch.dtype, torch.Generator),
+    *(Leaf, GroupSpec, EnvSpec, ActorSpec, CriticSpec, Ranks, Replay, Space, BaseModel),
 )
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
 
 
 class NotReplayable(Exception):
@@ -38,11 +39,11 @@ class NotReplayable(Exception):
 
 def dependencies(
     method: Callable[..., Any],
-    model: nn.Module | None,
+    parts: Sequence[object],
     own_code: bool,
-    skipped: Collection[tuple[nn.Module, str]] = (),
+    skipped: Collection[tuple[int, str]] = (),
 ) -> list[Any]:
-    """A list that stays equal for as long as `method`, which runs `model`, does the same work.
+    """A list that stays equal for as long as `method`, which runs `parts`, does the same work.
 
     `own_code` allows the user's classes and functions. `skipped` names attributes to leave out.
     """
@@ -52,51 +53,52 @@ def dependencies(
         raise NotReplayable("a method is overridden")
     found, seen = list[Any]([_SOURCE.functions()]), set()
     owner = getattr(method, "__self__", None)
-    waiting = [model, None if _home(owner).startswith("mappo.training.") else owner]
+    waiting: list[Any] = [*parts, None if _home(owner).startswith("mappo.training.") else owner]
     while waiting:
         x = waiting.pop()
-        if type(x) in _PLAIN:
+        if (kind := _kind(type(x))) == "value":
             found.append(x)
-        elif isinstance(x, _CONTAINERS):
+        elif kind == "container":
             found.append(len(x))
             waiting += x.values() if isinstance(x, dict) else x
-        elif isinstance(x, Tensor):
+        elif kind == "tensor":
             if x._backward_hooks or x._post_accumulate_grad_hooks:
                 raise NotReplayable("a weight has a hook")
             found += (x.data_ptr(), x.shape, x.stride(), x.requires_grad)
-        elif not isinstance(x, nn.Module) and isinstance(x, _UNCHANGING):
-            found.append(x)
         elif id(x) not in seen:
             seen.add(id(x))
             found += (_Same(x), type(x))
-            parts = _parts(x, own_code, skipped)
-            if isinstance(x, Networks) and x is not model:  # each of its models is replayed apart
-                del parts["_modules"]
-            waiting += parts.values()
+            attributes = _attributes(x, own_code, skipped)
+            if isinstance(x, Networks) and x not in parts:  # each of its models is replayed apart
+                del attributes["_modules"]
+            waiting += attributes.values()
     return found
 
 
-def _parts(x: Any, own_code: bool, skipped: Collection[tuple[nn.Module, str]]) -> dict[str, Any]:
-    """An object's attributes, unless it is the user's and no module."""
-    kind, is_module = type(x), isinstance(x, nn.Module)
-    name = getattr(x, "__qualname__", kind.__name__)
+@cache
+def _kind(cls: type) -> str:
+    kinds = {"value": _VALUES, "container": (dict, list, tuple, set), "tensor": Tensor}
+    return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
+
+
+def _attributes(x: Any, own_code: bool, skipped: Collection[tuple[int, str]]) -> dict[str, Any]:
+    """An object's attributes. Of the user's objects, only modules are looked into."""
+    cls, is_module, methods = type(x), isinstance(x, nn.Module), []
     if is_module and has_hooks(x):
-        raise NotReplayable(f"a {name} has a hook")
-    if kind in STOCK_LAYERS or kind.__module__.startswith(OURS):
-        parts = vars(x).copy()
-    elif kind.__module__.startswith("mappo."):
-        raise NotReplayable("it is a script or another run's policy")
-    elif not own_code:
-        raise NotReplayable(f"{name} is not built in; replay=all replays it too")
-    else:
-        parts = (
-            vars(x) | {"methods": list(filter(callable, vars(kind).values()))} if is_module else {}
-        )
-    return (
-        {k: v for k, v in parts.items() if (x, k) not in skipped}
-        if skipped and is_module
-        else parts
-    )
+        raise NotReplayable(f"a {cls.__name__} has a hook")
+    if not (cls in STOCK_LAYERS or cls.__module__.startswith(OURS)):
+        if cls.__module__.startswith("mappo."):
+            raise NotReplayable("it is a script or another run's policy")
+        if not own_code:
+            name = getattr(x, "__qualname__", cls.__name__)
+            raise NotReplayable(f"{name} is not built in; replay=all replays it too")
+        if not is_module:
+            return {}
+        methods = [method for method in vars(cls).values() if callable(method)]
+    parts = {
+        k: v for k, v in vars(x).items() if k not in _BOOKKEEPING and (id(x), k) not in skipped
+    }
+    return parts | {"methods": methods}
 
 
 class _Same:
@@ -113,17 +115,19 @@ class _Source:
     """The functions and constants of our modules and classes, and of the stock layers."""
 
     def __init__(self) -> None:
-        self._owners: list[Any] = []
+        self._imported = 0
         self._seen: list[Any] = []
 
     def functions(self) -> list[Any]:
         """Refuses if the user has put a function of their own in the place of one."""
-        if not self._owners:
+        if self._imported != len(sys.modules):
+            self._imported = len(sys.modules)
             modules = [x for name, x in sys.modules.copy().items() if name.startswith(OURS)]
             classes = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
             ours = (x for x in classes if x.__module__.startswith(OURS))
-            self._owners = [*modules, *ours, *STOCK_LAYERS, nn.functional]
-        seen = [x for owner in self._owners for x in vars(owner).values()]
+            self._owners = [*modules, *sorted(ours, key=id), *STOCK_LAYERS, nn.functional]
+            self._live = [vars(owner).values() for owner in self._owners]
+        seen = list(chain.from_iterable(self._live))
         if seen != self._seen:
             named = [(o, k, x) for o in self._owners for k, x in vars(o).items()]
             self._kept = [x for _, k, x in named if callable(x) or not k.startswith("__")]
@@ -149,7 +153,9 @@ def _is_foreign(x: Any) -> bool:
         return False
     package = _home(x).partition(".")[0]
     standard = package in sys.stdlib_module_names and package != "unittest"  # which makes mocks
-    return not (standard or package in ("mappo", "torch", "gymnasium"))
+    return not (
+        standard or package in ("mappo", "mappo_envs", "torch", "gymnasium", "numpy", "PIL")
+    )
 
 
 _SOURCE = _Source()

@@ -14,6 +14,7 @@ from mappo.replay.recording import Call, Recording, Window, WindowId
 from mappo.trees import tree_map
 
 ALIGNMENT = 64  # as torch's allocator has it; a product's rounding can depend on it
+_CONSTANTS = {"scalar_tensor": None, "zeros_like": 0, "new_zeros": 0, "ones_like": 1}
 
 
 class Playback:
@@ -72,21 +73,37 @@ def _lay_out(recording: Recording) -> tuple[dict[int, int], int]:
     older = {*recording.outside, *range(recording.arguments)}
     used = [(call.reads | call.writes) - older for call in recording.calls]
     used.append(recording.returned - older)
+    sizes = recording.sizes
     last = {buffer: step for step, buffers in enumerate(used) for buffer in buffers}
     starts: dict[int, int] = {}
     free: dict[int, list[int]] = defaultdict(list)  # by size
-    size = 0
-    for step, buffers in enumerate(used):
-        for buffer in sorted(buffers - starts.keys()):
-            if spare := free[recording.sizes[buffer]]:
+    size, windows = 0, list(recording.windows)
+    for step, (call, buffers) in enumerate(zip(recording.calls, used, strict=False)):
+        done = {buffer for buffer in buffers if last[buffer] == step}
+        if (reused := _overwritable(call, {x for x in done if x in starts}, windows)) is not None:
+            done.remove(reused)
+            starts[windows[call.results[0]].buffer] = starts[reused]
+        for buffer in sorted(x for x in buffers if x not in starts):
+            if spare := free[sizes[buffer]]:
                 starts[buffer] = spare.pop()
             else:
                 starts[buffer] = size
-                size += ceil(recording.sizes[buffer] / ALIGNMENT) * ALIGNMENT
-        for buffer in buffers:
-            if last[buffer] == step:
-                free[recording.sizes[buffer]].append(starts[buffer])
+                size += ceil(sizes[buffer] / ALIGNMENT) * ALIGNMENT
+        for buffer in done:
+            free[sizes[buffer]].append(starts[buffer])
     return starts, size
+
+
+def _overwritable(call: Call, done: set[int], windows: list[Window]) -> int | None:
+    """A buffer that an elementwise call reads last, and can write over while it is in the cache."""
+    if torch.Tag.pointwise not in call.operation.tags or len(call.results) != 1:
+        return None
+    result = windows[call.results[0]]
+    inputs = [windows[x] for x in call.arguments.values() if isinstance(x, WindowId)]
+    for buffer in sorted(done):
+        if {x for x in inputs if x.buffer == buffer} == {result._replace(buffer=buffer)}:
+            return buffer
+    return None
 
 
 def _step(call: Call, arguments: dict[str, Any], results: Any, windows: list[Window]) -> Step:
@@ -94,6 +111,9 @@ def _step(call: Call, arguments: dict[str, Any], results: Any, windows: list[Win
     kernel = call.operation.overloadpacket.__name__
     if kernel == "relu":  # whose own writing variant allocates, and then copies
         return Step(torch.ops.aten.clamp_min.out, arguments | {"min": 0, "out": results[0]})
+    if kernel in _CONSTANTS:
+        value = arguments.get("s", _CONSTANTS[kernel])
+        return Step(torch.ops.aten.fill_.Scalar, {"self": results[0], "value": value})
     if kernel in ("clone", "_to_copy"):
         copy = {"self": results[0], "src": arguments["self"], "non_blocking": False}
         return Step(torch.ops.aten.copy_.default, copy)

@@ -85,6 +85,10 @@ class Recording(TorchDispatchMode):
         return self.windows.setdefault(window, WindowId(len(self.windows)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():  # in which torch leaves calls such as `reshape` whole
+            with self:
+                if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return result
         result = func(*args, **kwargs or {})
         if not (self.problem or self.too_long):
             try:

@@ -7,7 +7,7 @@ has none of those. It calls the same kernels on the same layouts, so it gives th
 import threading
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from math import inf
 from typing import Any
@@ -23,9 +23,9 @@ from mappo.trees import tree_items, tree_map
 
 CHECK_EVERY = 500  # updates between two runs of the Python, to see that it still makes these calls
 MOST_TAPES = 16  # of one function, which needs one for each set of shapes that it is called with
-# Recording takes as long as dozens of plain calls. So a run records this many kernel calls at once,
-# and after that only the functions that it has called often.
-FREE_KERNEL_CALLS, OFTEN = 4000, 200
+# Recording takes as long as dozens of plain calls. So only so many kernel calls are recorded at
+# once, per run and per function, and beyond that only the functions that are called often.
+FREE_KERNEL_CALLS, FREE_PER_TAPE, OFTEN = 8000, 3000, 200
 _RECORDING = threading.Lock()  # torch notes in globals that a dispatch mode is on
 
 
@@ -37,19 +37,22 @@ class Tapes:
         self.scratch: dict[int, UntypedStorage] = defaultdict(
             partial(UntypedStorage, 0)
         )  # by thread
-        self.caches: set[tuple[nn.Module, str]] = set()  # attributes that a model sets itself
+        self.caches: set[tuple[int, str]] = set()  # attributes that a model sets itself
+        self.recording = False
         self._functions: dict[Callable[..., Any], Taped] = {}
 
-    def taped(self, method: Callable[..., Any], model: nn.Module | None) -> Callable[..., Any]:
+    def taped(self, method: Callable[..., Any], parts: Sequence[object]) -> Callable[..., Any]:
         """`method` behind its tapes, which are dropped if anything that it depends on changed."""
+        if self.recording:  # the caller is being recorded, with all that it calls
+            return method
         try:
-            found = dependencies(method, model, self.own_code, self.caches)
+            found = dependencies(method, parts, self.own_code, self.caches)
         except NotReplayable:
             return method
         taped = self._functions.get(method)
         if taped is None or (found != taped.dependencies and not taped.failed):
-            taped = self._functions[method] = Taped(method, model, found, self)
-        taped.updates += 1
+            taped = self._functions[method] = Taped(method, parts, found, self)
+        taped.begin_update()
         return method if taped.failed else taped
 
 
@@ -68,22 +71,28 @@ class Taped:
     """Calls like the function that it wraps."""
 
     def __init__(
-        self, method: Callable[..., Any], model: nn.Module | None, found: list[Any], owner: Tapes
+        self, method: Callable[..., Any], parts: Sequence[object], found: list[Any], owner: Tapes
     ) -> None:
-        self._method, self._model, self.dependencies, self._owner = method, model, found, owner
+        self._method, self._parts, self.dependencies, self._owner = method, parts, found, owner
         self.updates, self.failed = 0, False
         self._tapes: dict[Hashable, Tape] = {}
         self._calls = Counter[Hashable]()
 
+    def begin_update(self) -> None:
+        self.updates += 1
+        self._known: dict[int, tuple[Any, Hashable, list[Tensor]]] = {}  # arguments, by id
+
     def __call__(self, *arguments: Any) -> Any:
-        shapes, tensors = _shapes(arguments)
+        each = [_shapes(x) for x in arguments]
+        shapes, tensors = tuple(x[0] for x in each), [y for x in each for y in x[1]]
         try:
             if tape := self._playable(shapes):
                 return self._playback(tape, 0)(tensors)
         except Exception as error:
             self._give_up(f"torch refuses the tape ({error!r:.100})")
         self._calls[shapes] += 1
-        often, free = self._calls[shapes] > OFTEN, self._owner.free_kernel_calls
+        often = self._calls[shapes] > OFTEN
+        free = min(self._owner.free_kernel_calls, FREE_PER_TAPE) * (self._calls[shapes] == 1)
         if not self.failed and shapes in self._tapes:
             return self._check(self._tapes[shapes], arguments)
         if self.failed or len(self._tapes) >= MOST_TAPES or not (often or free > 0):
@@ -100,7 +109,11 @@ class Taped:
         self, arguments: tuple[Any, ...], threads: int
     ) -> tuple[Tape, list[Tensor]] | None:
         """This call's tape, with a playback for each thread, if it is ready to be played."""
-        shapes, tensors = _shapes(arguments)
+        for x in arguments:  # most, such as the batch, come again in every job of the update
+            if id(x) not in self._known:
+                self._known[id(x)] = (x, *_shapes(x))
+        known = [self._known[id(x)] for x in arguments]
+        shapes, tensors = tuple(x[1] for x in known), [y for x in known for y in x[2]]
         try:
             if tape := self._playable(shapes):
                 for thread in range(threads):
@@ -138,18 +151,24 @@ class Taped:
         arguments = tree_map(lambda x: alias(x) if isinstance(x, Tensor) else x, arguments)
         owner, before = self._owner, self._attributes()
         with _RECORDING, Recording(_shapes(arguments)[1], most_calls) as recording:
-            result = self._method(*arguments)
+            owner.recording = True
+            try:
+                result = self._method(*arguments)
+            finally:
+                owner.recording = False
         recording.finish(result)
         if caches := {k for k, x in self._attributes().items() if x is not before.get(k, self)}:
             owner.caches |= caches  # the check finds out if they matter
             self.dependencies = dependencies(
-                self._method, self._model, owner.own_code, owner.caches
+                self._method, self._parts, owner.own_code, owner.caches
             )
         return recording, copies(result)
 
-    def _attributes(self) -> dict[tuple[nn.Module, str], Any]:
-        modules = self._model.modules() if self._model else ()
-        return {(module, name): x for module in modules for name, x in vars(module).items()}
+    def _attributes(self) -> dict[tuple[int, str], Any]:
+        owners = [
+            y for x in self._parts for y in (x.modules() if isinstance(x, nn.Module) else [x])
+        ]
+        return {(id(x), name): value for x in owners for name, value in vars(x).items()}
 
     def _give_up(self, why: str) -> None:
         self.failed, self._tapes = True, {}

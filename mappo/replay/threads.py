@@ -5,15 +5,14 @@ each thread takes a whole job: a backward pass on a share of the minibatch, or a
 Results are returned in the jobs' order, so timing cannot change them.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import islice
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import islice, permutations
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 import torch
-from torch import nn
 
 from mappo.algorithm.execution import Jobs, Replay
 from mappo.replay.tapes import Tape, Taped, Tapes
@@ -35,8 +34,8 @@ class CpuReplay(Replay):
             shares = 1 if networks >= 4 * width else min(shares, width)
             self._jobs = ParallelJobs(width, threads // width, shares)
 
-    def __call__(self, method: Any, model: nn.Module | None = None) -> Any:
-        return self._tapes.taped(method, model)
+    def __call__(self, method: Any, *parts: object) -> Any:
+        return self._tapes.taped(method, parts)
 
     def jobs(self, functions: Iterable[Callable[..., Any]]) -> AbstractContextManager[Jobs]:
         """Python always runs in the caller's thread, where hooks and breakpoints expect it."""
@@ -50,13 +49,24 @@ class ParallelJobs(Jobs):
 
     def __init__(self, width: int, each: int, shares: int) -> None:
         self._width, self._each, self.shares = width, each, shares
-        self._pool = ThreadPoolExecutor(width - 1, "mappo", _take_threads, (each,))
 
     @contextmanager
     def dividing_threads(self) -> Iterator[Jobs]:
         """A job that runs alone gets no more threads, since its rounding depends on them."""
+        self._orders = orders = SimpleQueue[Callable[[int], None] | None]()
+        helpers = [Thread(target=self._help, args=(i, orders)) for i in range(1, self._width)]
         with torch_threads(self._each):
-            yield self
+            try:
+                with signals.deferred():
+                    for helper in helpers:
+                        helper.start()
+                yield self
+            finally:
+                with signals.deferred():  # no thread may be writing weights when a run is saved
+                    for _ in helpers:
+                        orders.put(None)
+                    while helpers:
+                        helpers.pop().join()
 
     def run(self, jobs: Iterable[Any]) -> Iterator[Any]:
         jobs = iter(jobs)
@@ -72,28 +82,28 @@ class ParallelJobs(Jobs):
 
     def _play(self, tapes: list[tuple[Tape, list[torch.Tensor]]]) -> dict[int, Any]:
         """The results by job. One that fails has none, so `run` tries it alone and reports it."""
-        waiting, results = enumerate(tapes), {}
+        waiting, results, finished = enumerate(tapes), {}, SimpleQueue[None]()
 
         def work(thread: int) -> None:
-            for index, (tape, arguments) in waiting:
-                try:
+            with suppress(Exception):
+                for index, (tape, arguments) in waiting:
                     results[index] = tape.playbacks[thread](arguments)
-                except Exception:
-                    return
+            finished.put(None)
 
-        with signals.deferred():  # no thread may still be writing weights when a run is saved
-            helpers = [self._pool.submit(work, thread) for thread in range(1, self._width)]
-            work(0)
-            wait(helpers)
+        for _ in range(1, self._width):
+            self._orders.put(work)
+        work(0)
+        for _ in range(self._width):
+            finished.get()
         return results
 
-
-def _take_threads(count: int) -> None:
-    torch.get_num_threads()  # torch sets a new thread up on its first use, and would undo this
-    torch.set_num_threads(count)
+    def _help(self, thread: int, orders: SimpleQueue[Callable[[int], None] | None]) -> None:
+        torch.get_num_threads()  # torch's first use in a thread would undo the next line
+        torch.set_num_threads(self._each)
+        while work := orders.get():
+            work(thread)
 
 
 def _independent(tapes: list[Tape]) -> bool:
     """Whether none writes what another can reach, as happens with shared weights or dropout."""
-    users = Counter(memory for tape in tapes for memory in tape.touches)
-    return all(users[memory] == 1 for tape in tapes for memory in tape.writes)
+    return all(one.writes.isdisjoint(other.touches) for one, other in permutations(tapes, 2))

@@ -97,6 +97,14 @@ class Loop:
         self._rates = Rates(*torch.zeros(3, device=device))  # a replay would freeze plain numbers
         self._agreed = set(networks.state_dict(keep_vars=True).values())  # equal on all ranks
         self._replay_rollout = self._replay_update = AS_WRITTEN
+        self._rollout_parts: tuple[object, ...] = (networks,)
+        # A tape skips the task's Python, so its clock must stand where it stood when recorded.
+        if (
+            type(self.env).__module__.startswith("mappo_envs.")
+            and plan.length % self.env.length == 0
+        ):
+            self._replay_rollout = self.collector.replay
+            self._rollout_parts = networks, self.collector
         if config.cuda_graphs and config.replay != "off" and device.type == "cuda":
             self.replay_graphs(CudaRecorder(device))
 
@@ -115,7 +123,7 @@ class Loop:
     def step(self, on_rollout: Callable[[Rollout], None] | None = None) -> dict[str, float]:
         """One rollout and one update. Returns their metrics, which is all that the host reads."""
         started, rollout, networks = perf_counter(), self.collector.rollout, self.networks
-        self.episodes, sums, fault = self._replay_rollout(self._collect, networks)()
+        self.episodes, sums, fault = self._replay_rollout(self._collect, *self._rollout_parts)()
         sums = self._over_ranks(sums | {"fault": fault})
         if on_rollout:
             let_edit(rollout, on_rollout)
@@ -138,6 +146,7 @@ class Loop:
 
     def replay_graphs(self, recorder: CudaRecorder) -> None:
         """From here on, capture and replay what can be."""
+        self._rollout_parts = (self.networks,)
         graph = partial(CudaReplay, recorder=recorder, own_code=self.config.replay == "all")
         if hasattr(self.env, "clock") and hasattr(self.env, "generator"):
             generators = [self.generator, self.env.generator]

@@ -1,0 +1,72 @@
+"""The critic's values for a rollout. It sees many stored steps at once, as late as it can."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mappo.algorithm.execution import Replay
+from mappo.algorithm.precision import tensor_cores
+from mappo.algorithm.rollout import Rollout, store
+from mappo.models.inputs import CriticInputs
+from mappo.models.networks import Networks
+from mappo.spec import TimeStep, View
+from mappo.trees import Tree, tree_map
+
+
+class Valuation:
+    """Lasts for one rollout, and writes its `values`, `critic_memory` and state features."""
+
+    def __init__(
+        self,
+        rollout: Rollout,
+        networks: Networks,
+        memory: Tree,
+        steps: int,
+        tf32: bool | None,
+        replay: Replay,
+    ) -> None:
+        self._rollout, self._networks, self._tf32 = rollout, networks, tf32
+        self._critic, self._steps = replay(networks.values, networks.critic), steps  # per call
+        self._valued, self.memory = 0, memory  # the steps seen so far, and the memory after them
+
+    def catch_up(self, end: int) -> None:
+        """Value the stored steps before `end`. A memory is stored at each chunk's start."""
+        rollout, chunk, state = self._rollout, self._rollout.chunk, self._networks.state
+        while (start := self._valued) < end:
+            stop = min(end, start + self._steps)
+            if self.memory is not None:
+                stop = min(stop, start - start % chunk + chunk)
+                if start % chunk == 0:
+                    store(rollout.critic_memory, start // chunk, self.memory)
+            steps = slice(start, stop)
+            inputs = tree_map(lambda x, steps=steps: x[steps], rollout.inputs)
+            if state is not None:
+                features = state(inputs.state, inputs.first, masked=False)
+                store(rollout.inputs.state_features, steps, features)
+            values, self.memory = self._values(inputs)
+            store(rollout.values, steps, values)
+            self._valued = stop
+
+    def after(self, steps: int, inputs: CriticInputs) -> dict[str, Tensor]:
+        """The `[B, A]` values of one view that follows so many stored steps, and is not stored."""
+        if self.memory is not None:
+            self.catch_up(steps)
+        return {name: x[0] for name, x in self._values(inputs)[0].items()}
+
+    def _values(self, inputs: CriticInputs) -> tuple[dict[str, Tensor], Tree]:
+        """Values in the units of the return, and the critic's memory after these steps."""
+        with tensor_cores(self._tf32):
+            values, memory = self._critic(inputs, self.memory)
+        moments = self._networks.value_moments
+        return {name: moments[name].restore(values[name]) for name in moments}, memory
+
+
+def before_reset(step: TimeStep) -> View:
+    """The step's final view, in which a truncated agent keeps the memory that it had."""
+    assert step.final is not None
+    groups = {
+        name: replace(slots, first=slots.first & ~step.outcomes[name].truncated)
+        for name, slots in step.final.groups.items()
+    }
+    return View(groups, torch.zeros_like(step.final.first), step.final.state)
