@@ -17,6 +17,7 @@ from torch.nn import functional
 from mappo.spec import EnvSpec, GroupSpec
 from mappo_envs.arguments import count, flag
 from mappo_envs.canvas import Canvas, Colour
+from mappo_envs.lockstep import Lockstep
 
 TIME_STEP = 0.1
 DAMPING = 0.25
@@ -145,26 +146,47 @@ class World:
         return (offset * weight).sum(1)
 
 
-class Observations:
-    """Every agent's observation, end to end. That is the state, and each group is a view of it."""
+class ParticleTask(Lockstep):
+    """A task in a `World`. Its state is every agent's observation, end to end.
 
-    def __init__(self, groups: dict[str, GroupSpec], world: World) -> None:
+    A task's `_observe` writes the observations to `_rows`, and then calls `_publish`.
+    """
+
+    def __init__(
+        self, world: World, groups: dict[str, GroupSpec], max_cycles: int, **variables: Tensor
+    ) -> None:
+        """`variables` are what a resume needs beside the world."""
+        self.world = world
         shapes = [(len(g.agents), *(g.observation_space.shape or ())) for g in groups.values()]
         widths = [agents * features for agents, features in shapes]
-        self.spec = EnvSpec(groups, state_space=vector(sum(widths)))
-        self._rows = world.zeros(sum(widths))
-        self._columns = self._rows.T
-        self.state = self._rows.new_zeros(self._columns.shape, dtype=torch.float32)
-        self.groups: dict[str, Tensor] = {}  # [B, A, features], for the trainer to read
-        self.rows: dict[str, Tensor] = {}  # [A, features, B], for the task to write
-        parts = zip(self._rows.split(widths), self.state.split(widths, 1), strict=True)
+        all_rows = world.zeros(sum(widths))
+        self._columns = all_rows.T
+        self._state = all_rows.new_zeros(self._columns.shape, dtype=torch.float32)
+        self._rows: dict[str, Tensor] = {}  # [A, features, B], for the task to write
+        observation = {}  # [B, A, features], views of the state for the trainer to read
+        parts = zip(all_rows.split(widths), self._state.split(widths, 1), strict=True)
         for name, shape, (rows, columns) in zip(groups, shapes, parts, strict=True):
-            self.rows[name] = rows.unflatten(0, shape)
-            self.groups[name] = columns.unflatten(1, shape)
+            self._rows[name] = rows.unflatten(0, shape)
+            observation[name] = columns.unflatten(1, shape)
+        super().__init__(
+            EnvSpec(groups, state_space=vector(sum(widths))),
+            len(self._state),
+            self._state.device,
+            length=count("max_cycles", max_cycles),
+            observation=observation,
+            state=self._state,
+            variables=world.variables() | variables,
+        )
 
-    def publish(self) -> None:
-        """Show in `state` and `groups` what was written to `rows`."""
-        self.state.copy_(self._columns)
+    def render(self) -> np.ndarray:
+        return self.world.draw().pixels()
+
+    def _start(self) -> None:
+        self.world.scatter(self.generator)
+
+    def _publish(self) -> None:
+        """Copy what was written to `_rows` into the state and the observations."""
+        self._state.copy_(self._columns)
 
 
 def vector(width: int) -> Box:

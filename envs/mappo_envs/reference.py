@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mappo_envs.arguments import count, fraction
+from mappo_envs.arguments import fraction
 from mappo_envs.canvas import GREY
-from mappo_envs.lockstep import Lockstep, team
-from mappo_envs.particles import MOVES, Body, Observations, World, action_space, vector
+from mappo_envs.lockstep import team
+from mappo_envs.particles import MOVES, Body, ParticleTask, World, action_space, vector
 from mappo_envs.speech import LANDMARKS, draw_goal, draw_word, pick, say
 
 WORDS = 10
 
 
-class Reference(Lockstep):
+class Reference(ParticleTask):
     """Two agents each know the landmark that the other must reach, and have ten words to say it.
 
     An agent sees its velocity, where the landmarks are, the other's goal as a colour, and the
@@ -31,20 +31,11 @@ class Reference(Lockstep):
         float64: bool = False,
     ) -> None:
         self._local_ratio = fraction("local_ratio", local_ratio)
-        self.world = World([Body(0.06, GREY)] * 2, LANDMARKS, num_envs, device, float64)
-        self.goal = self.world.zeros(2, len(LANDMARKS))  # one-hot: where each wants the other to go
-        self.message = self.world.zeros(2, WORDS)
+        world = World([Body(0.06, GREY)] * 2, LANDMARKS, num_envs, device, float64)
+        self.goal = world.zeros(2, len(LANDMARKS))  # one-hot: where each wants the other to go
+        self.message = world.zeros(2, WORDS)
         agents = team("agent", 2, vector(21), action_space(continuous_actions, words=WORDS))
-        self._seen = Observations({"agent": agents}, self.world)
-        super().__init__(
-            self._seen.spec,
-            num_envs,
-            device,
-            length=count("max_cycles", max_cycles),
-            observation=self._seen.groups,
-            state=self._seen.state,
-            variables=self.world.variables() | {"goal": self.goal, "message": self.message},
-        )
+        super().__init__(world, {"agent": agents}, max_cycles, goal=self.goal, message=self.message)
 
     def render(self) -> np.ndarray:
         canvas = self.world.draw()
@@ -69,5 +60,5 @@ class Reference(Lockstep):
     def _observe(self) -> None:
         landmarks, colour = self.world.landmark_offset.flatten(1, 2), 0.25 + 0.5 * self.goal
         parts = [self.world.velocity, landmarks, colour, self.message.flip(0)]
-        torch.cat(parts, 1, out=self._seen.rows["agent"])
-        self._seen.publish()
+        torch.cat(parts, 1, out=self._rows["agent"])
+        self._publish()

@@ -5,16 +5,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mappo_envs.arguments import count
 from mappo_envs.canvas import GREY
-from mappo_envs.lockstep import Lockstep, team
-from mappo_envs.particles import Body, Observations, World, action_space, vector
+from mappo_envs.lockstep import team
+from mappo_envs.particles import Body, ParticleTask, World, action_space, vector
 from mappo_envs.speech import LANDMARKS, draw_goal, draw_word, pick, say
 
 WORDS = 3
 
 
-class SpeakerListener(Lockstep):
+class SpeakerListener(ParticleTask):
     """A speaker that cannot move tells a listener which landmark to go to.
 
     The speaker sees the goal as a colour. The listener sees its velocity, where the landmarks are,
@@ -30,24 +29,15 @@ class SpeakerListener(Lockstep):
         continuous_actions: bool = False,
         float64: bool = False,
     ) -> None:
-        self.world = World([Body(0.075, GREY)] * 2, LANDMARKS, num_envs, device, float64)
-        self.goal = self.world.zeros(1, len(LANDMARKS))  # one-hot
-        self.message = self.world.zeros(1, WORDS)
+        world = World([Body(0.075, GREY)] * 2, LANDMARKS, num_envs, device, float64)
+        self.goal = world.zeros(1, len(LANDMARKS))  # one-hot
+        self.message = world.zeros(1, WORDS)
         speech = action_space(continuous_actions, moves=0, words=WORDS)
         groups = {
             "speaker": team("speaker", 1, vector(3), speech),
             "listener": team("listener", 1, vector(11), action_space(continuous_actions)),
         }
-        self._seen = Observations(groups, self.world)
-        super().__init__(
-            self._seen.spec,
-            num_envs,
-            device,
-            length=count("max_cycles", max_cycles),
-            observation=self._seen.groups,
-            state=self._seen.state,
-            variables=self.world.variables() | {"goal": self.goal, "message": self.message},
-        )
+        super().__init__(world, groups, max_cycles, goal=self.goal, message=self.message)
 
     def render(self) -> np.ndarray:
         canvas = self.world.draw()
@@ -69,8 +59,8 @@ class SpeakerListener(Lockstep):
         self.reward["listener"].copy_(self.reward["speaker"])
 
     def _observe(self) -> None:
-        self._seen.rows["speaker"].copy_(0.15 + 0.5 * self.goal)
+        self._rows["speaker"].copy_(0.15 + 0.5 * self.goal)
         landmarks = self.world.landmark_offset[1:].flatten(1, 2)
         parts = [self.world.velocity[1:], landmarks, self.message]
-        torch.cat(parts, 1, out=self._seen.rows["listener"])
-        self._seen.publish()
+        torch.cat(parts, 1, out=self._rows["listener"])
+        self._publish()

@@ -1,19 +1,18 @@
 """mpe2's simple_spread."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mappo_envs.arguments import count, count_or_none, fraction
 from mappo_envs.canvas import BLUE, GREY
-from mappo_envs.lockstep import Lockstep, team
-from mappo_envs.particles import Body, Observations, World, action_space, vector
+from mappo_envs.lockstep import team
+from mappo_envs.particles import Body, ParticleTask, World, action_space, vector
 
 AGENT = Body(0.15, BLUE, solid=True)
 LANDMARK = Body(0.05, GREY)
 
 
-class Spread(Lockstep):
+class Spread(ParticleTask):
     """N agents cover N landmarks without bumping into each other.
 
     An agent sees its velocity and position, then where the landmarks and the other agents are. With
@@ -40,29 +39,14 @@ class Spread(Lockstep):
         landmarks, others = self._landmark_limit or N, self._agent_limit or N - 1
         widths = [2, 2, 2 * landmarks, 2 * others, 2 * others]
 
-        self.world = World([AGENT] * N, [LANDMARK] * N, num_envs, device, float64)
-        self._touching = self.world.zeros().fill_(2 * AGENT.radius)
-        self._bumped = self.world.zeros(N, N - 1)
+        world = World([AGENT] * N, [LANDMARK] * N, num_envs, device, float64)
+        self._touching = world.zeros().fill_(2 * AGENT.radius)
+        self._bumped = world.zeros(N, N - 1)
         agents = team("agent", N, vector(sum(widths)), action_space(continuous_actions))
-        self._seen = Observations({"agent": agents}, self.world)
-        self._velocity, self._position, *rest = self._seen.rows["agent"].split(widths, 1)
+        super().__init__(world, {"agent": agents}, max_cycles)
+        self._velocity, self._position, *rest = self._rows["agent"].split(widths, 1)
         self._landmarks = rest[0].unflatten(1, (landmarks, 2))[:, :N]
         self._others = rest[1].unflatten(1, (others, 2))[:, : N - 1]
-        super().__init__(
-            self._seen.spec,
-            num_envs,
-            device,
-            length=count("max_cycles", max_cycles),
-            observation=self._seen.groups,
-            state=self._seen.state,
-            variables=self.world.variables(),
-        )
-
-    def render(self) -> np.ndarray:
-        return self.world.draw().pixels()
-
-    def _start(self) -> None:
-        self.world.scatter(self.generator)
 
     def _advance(self, actions: dict[str, Tensor]) -> None:
         world = self.world
@@ -79,7 +63,7 @@ class Spread(Lockstep):
             _nearest(world.landmark_offset, world.landmark_distance, self._landmark_limit)
         )
         self._others.copy_(_nearest(world.agent_offset, world.agent_distance, self._agent_limit))
-        self._seen.publish()
+        self._publish()
 
 
 def _nearest(offset: Tensor, distance: Tensor, limit: int | None) -> Tensor:

@@ -1,13 +1,12 @@
 """mpe2's simple_tag."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mappo_envs.arguments import count
 from mappo_envs.canvas import GREEN, GREY, RED
-from mappo_envs.lockstep import Lockstep, team
-from mappo_envs.particles import Body, Observations, World, action_space, vector
+from mappo_envs.lockstep import team
+from mappo_envs.particles import Body, ParticleTask, World, action_space, vector
 
 CHASER = Body(0.075, RED, solid=True, acceleration=3.0, max_speed=1.0)
 PREY = Body(0.05, GREEN, solid=True, acceleration=4.0, max_speed=1.3)
@@ -15,7 +14,7 @@ OBSTACLE = Body(0.2, GREY, solid=True, spawn=0.9)
 CATCH = 10.0
 
 
-class Tag(Lockstep):
+class Tag(ParticleTask):
     """Slow chasers (adversary) hunt faster prey (agent) around obstacles.
 
     Each sees its velocity and position, where the obstacles and the other agents are, and the
@@ -38,7 +37,7 @@ class Tag(Lockstep):
         self._chasers = chasers = count("num_adversaries", num_adversaries)
         obstacles = count("num_obstacles", num_obstacles, least=0)
         agents = [CHASER] * chasers + [PREY] * prey
-        self.world = World(agents, [OBSTACLE] * obstacles, num_envs, device, float64)
+        world = World(agents, [OBSTACLE] * obstacles, num_envs, device, float64)
         others = [[j for j in range(prey) if j != i] for i in range(prey)]
         self._other_prey = chasers + torch.tensor(others, dtype=torch.long, device=device)
 
@@ -47,22 +46,7 @@ class Tag(Lockstep):
             "adversary": team("adversary", chasers, vector(width), moves),
             "agent": team("agent", prey, vector(width - 2), moves),
         }
-        self._seen = Observations(groups, self.world)
-        super().__init__(
-            self._seen.spec,
-            num_envs,
-            device,
-            length=count("max_cycles", max_cycles),
-            observation=self._seen.groups,
-            state=self._seen.state,
-            variables=self.world.variables(),
-        )
-
-    def render(self) -> np.ndarray:
-        return self.world.draw().pixels()
-
-    def _start(self) -> None:
-        self.world.scatter(self.generator)
+        super().__init__(world, groups, max_cycles)
 
     def _advance(self, actions: dict[str, Tensor]) -> None:
         world, chasers = self.world, self._chasers
@@ -77,9 +61,9 @@ class Tag(Lockstep):
         common = torch.cat([world.velocity, world.agent_position, world.offset.flatten(1, 2)], 1)
         every_prey = world.velocity[chasers:].flatten(0, 1).expand(chasers, -1, -1)
         other_prey = world.velocity[self._other_prey].flatten(1, 2)
-        torch.cat([common[:chasers], every_prey], 1, out=self._seen.rows["adversary"])
-        torch.cat([common[chasers:], other_prey], 1, out=self._seen.rows["agent"])
-        self._seen.publish()
+        torch.cat([common[:chasers], every_prey], 1, out=self._rows["adversary"])
+        torch.cat([common[chasers:], other_prey], 1, out=self._rows["agent"])
+        self._publish()
 
 
 def _straying(position: Tensor) -> Tensor:
