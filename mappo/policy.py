@@ -20,7 +20,7 @@ from mappo.run import policy_file
 from mappo.run.files import pack, write_atomically, writing
 from mappo.spaces import choices, leaves, nest
 from mappo.spec import AgentID, GroupSpec, Slots
-from mappo.trees import Tree, path_name, tree_get, tree_items, tree_map
+from mappo.trees import Tree, tree_get, tree_items, tree_map
 
 
 class Policy:
@@ -224,7 +224,7 @@ def _check_batch(state: ActorState, slots: Slots) -> None:
 def _as_slots(name: str, group: GroupSpec, given: Tree | Slots, first: bool) -> Slots:
     tree = given.observation if isinstance(given, Slots) else given
     parts, agents = [], len(group.agents)
-    for leaf in leaves(group.observation_space):
+    for leaf in leaves(group.observation_space, "observation"):
         try:
             parts.append(torch.as_tensor(tree_get(tree, leaf.path)).to(leaf.dtype))
             shape = list(parts[-1].shape)
@@ -232,7 +232,7 @@ def _as_slots(name: str, group: GroupSpec, given: Tree | Slots, first: bool) -> 
             shape = []
         if shape[1:] != [agents, *leaf.shape]:
             raise UsageError(
-                f"group {name!r}, {path_name('observation', leaf.path)} is {shape or 'missing'}. "
+                f"group {name!r}, {leaf.name} is {shape or 'missing'}. "
                 f"Give [B, A, ...], here [B, {', '.join(map(str, (agents, *leaf.shape)))}]."
             )
     tree, mask = nest(group.observation_space, parts), None

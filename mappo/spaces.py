@@ -1,18 +1,19 @@
-"""Gymnasium spaces as trees of tensors."""
+"""Gymnasium spaces as trees of tensors. Workers use this module, so it imports torch late."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from torch import Tensor
 
 from mappo.errors import UsageError
 from mappo.trees import Path, Tree, path_name, tree_get
+
+if TYPE_CHECKING:
+    import torch
 
 # Torch can store these types but has few operations on them.
 _WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
@@ -22,21 +23,21 @@ _WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 class Leaf:
     """One Box, Discrete, MultiDiscrete or MultiBinary inside a nested space."""
 
+    name: str  # as a user would index it
     path: Path
     space: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(int(side) for side in self.space.shape)
+    shape: tuple[int, ...]
+    array_dtype: np.dtype  # in which its values are stored
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
     @property
-    def dtype(self) -> torch.dtype:
-        name = np.dtype(self.space.dtype).name
-        return getattr(torch, _WIDENED.get(name, name))
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        return getattr(torch, self.array_dtype.name)
 
     @property
     def one_hot(self) -> bool:
@@ -45,11 +46,7 @@ class Leaf:
     @property
     def choices(self) -> list[int]:
         """How many values each entry can take. Empty for a Box."""
-        if isinstance(self.space, Discrete):
-            return [int(self.space.n)]
-        if isinstance(self.space, MultiDiscrete):
-            return self.space.nvec.ravel().tolist()
-        return [2] * self.size if isinstance(self.space, MultiBinary) else []
+        return choices(self.space)
 
     @property
     def starts(self) -> list[int]:
@@ -64,10 +61,11 @@ class Leaf:
 def leaves(space: Space, name: str = "the space", path: Path = ()) -> list[Leaf]:
     """The leaves in the space's own order. Refuses a space with no fixed size."""
     if isinstance(space, Dict | Tuple):
-        children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
-        return [leaf for key, child in children for leaf in leaves(child, name, (*path, key))]
+        return [x for key, child in children(space) for x in leaves(child, name, (*path, key))]
     if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
-        return [Leaf(path, space)]
+        dtype, shape = np.dtype(space.dtype).name, tuple(map(int, space.shape or ()))
+        stored = np.dtype(_WIDENED.get(dtype, dtype))
+        return [Leaf(path_name(name, path), path, space, shape, stored)]
     kind = type(space)
     if isinstance(space, Space) and kind.__name__ in {"Sequence", "Graph", "Text", "OneOf"}:
         raise UsageError(
@@ -80,29 +78,29 @@ def leaves(space: Space, name: str = "the space", path: Path = ()) -> list[Leaf]
     )
 
 
+def children(space: Dict | Tuple) -> list[tuple[Any, Space]]:
+    return list(space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces))
+
+
 def nest(space: Space, values: Iterable[Any]) -> Tree:
     """Put one value per leaf, given in the space's order, into the space's nesting."""
-    remaining: Iterator[Any] = iter(values)
-
-    def build(node: Space) -> Tree:
-        if isinstance(node, Dict):
-            return {key: build(child) for key, child in node.spaces.items()}
-        if isinstance(node, Tuple):
-            return tuple(build(child) for child in node.spaces)
-        return next(remaining)
-
-    return build(space)
+    remaining = iter(values)
+    if isinstance(space, Dict):
+        return {key: nest(child, remaining) for key, child in space.spaces.items()}
+    if isinstance(space, Tuple):
+        return tuple(nest(child, remaining) for child in space.spaces)
+    return next(remaining)
 
 
-def zeros(space: Space, axes: tuple[int, ...], device: torch.device | str = "cpu") -> Tree:
-    """A tree of zeros with `axes` in front of each leaf's own shape."""
-    parts = [torch.zeros(axes + x.shape, dtype=x.dtype, device=device) for x in leaves(space)]
-    return nest(space, parts)
-
-
-def choices(action_space: Space) -> list[int]:
+def choices(space: Space) -> list[int]:
     """The size of each discrete part of an action. An action mask is these parts end to end."""
-    return [n for leaf in leaves(action_space) for n in leaf.choices]
+    if isinstance(space, Dict | Tuple):
+        return [size for _, child in children(space) for size in choices(child)]
+    if isinstance(space, Discrete):
+        return [int(space.n)]
+    if isinstance(space, MultiDiscrete):
+        return space.nvec.ravel().tolist()
+    return [2] * int(prod(space.shape)) if isinstance(space, MultiBinary) else []
 
 
 def flat_width(space: Space) -> int:
@@ -114,8 +112,10 @@ def nbytes(space: Space) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves(space))
 
 
-def flatten(space: Space, tree: Tree) -> Tensor:
+def flatten(space: Space, tree: Tree) -> "torch.Tensor":
     """`gymnasium.spaces.flatten` for tensors: `[..., width]` in float32, with any leading axes."""
+    import torch
+
     parts = []
     for leaf in leaves(space):
         value = torch.as_tensor(tree_get(tree, leaf.path))

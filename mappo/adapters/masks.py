@@ -7,15 +7,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from mappo.adapters.values import (
-    SpaceError,
-    as_numbers,
-    children,
-    fields,
-    not_finite,
-    value_builder,
-)
+from mappo.adapters.values import SpaceError, as_numbers, not_finite, value_builder
 from mappo.errors import RunError
+from mappo.spaces import children, choices, leaves
 
 
 def find_mask(observation: Any, info: Any) -> Any:
@@ -30,7 +24,7 @@ class MaskReader:
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.sizes = _sizes(space)
+        self.sizes = choices(space)
         self.width = sum(self.sizes)
         self._starts = np.cumsum([0, *self.sizes[:-1]])
 
@@ -61,17 +55,16 @@ class MaskReader:
 def random_action(space: Space, mask: np.ndarray | None, rng: np.random.Generator) -> Any:
     """A native action that a flat mask allows."""
     arrays, used = [], 0
-    for field in fields(space):
-        leaf = field.space
-        if isinstance(leaf, Box):
-            arrays.append(np.clip(rng.uniform(-1, 1, leaf.shape), leaf.low, leaf.high))
+    for leaf in leaves(space):
+        if isinstance(box := leaf.space, Box):
+            arrays.append(np.clip(rng.uniform(-1, 1, leaf.shape), box.low, box.high))
             continue
         picks = []
-        for size in _sizes(leaf):
+        for size in leaf.choices:
             legal = np.arange(size) if mask is None else np.flatnonzero(mask[used : used + size])
             picks.append(rng.choice(legal) if len(legal) else 0)
             used += size
-        arrays.append(np.reshape(picks, field.shape) + getattr(leaf, "start", 0))
+        arrays.append(np.reshape(picks, leaf.shape) + getattr(leaf.space, "start", 0))
     return value_builder(space, map(np.asarray, arrays))(())
 
 
@@ -80,18 +73,8 @@ def idle_action(space: Space) -> Any:
     return random_action(space, None, np.random.default_rng(0))
 
 
-def _sizes(space: Space) -> list[int]:
-    if isinstance(space, Dict | Tuple):
-        return [size for _, child in children(space) for size in _sizes(child)]
-    if isinstance(space, Discrete):
-        return [int(space.n)]
-    if isinstance(space, MultiDiscrete):
-        return space.nvec.ravel().tolist()
-    return [2] * int(np.prod(space.shape)) if isinstance(space, MultiBinary) else []
-
-
 def _flat(space: Space, mask: Any, name: str) -> np.ndarray:
-    sizes = _sizes(space)
+    sizes = choices(space)
     if mask is None or not sizes:
         return np.ones(sum(sizes), bool)
     if isinstance(space, Dict) and isinstance(mask, Mapping):

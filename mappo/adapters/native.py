@@ -11,9 +11,9 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from mappo.adapters.masks import MaskReader, find_mask
-from mappo.adapters.values import SpaceError, fields, value_builder
+from mappo.adapters.values import SpaceError, check_finite, read_leaf, value_builder
 from mappo.errors import MappoWarning, UsageError
-from mappo.spaces import nest
+from mappo.spaces import leaves, nest
 from mappo.spec import AgentID, GroupSpec
 from mappo.trees import Tree, tree_get
 
@@ -28,8 +28,8 @@ def stack_observations(
 
     The mask is None only if the group has none and none is given.
     """
-    parts = fields(group.observation_space, "observation")
-    arrays = [np.empty((len(agents), *part.shape), part.dtype) for part in parts]
+    parts = leaves(group.observation_space, "observation")
+    arrays = [np.empty((len(agents), *leaf.shape), leaf.array_dtype) for leaf in parts]
     reader = MaskReader(group.action_space)
     mask = np.ones((len(agents), reader.width), bool)
     any_given = False
@@ -38,9 +38,9 @@ def stack_observations(
             raise UsageError(f"agent {agent!r} is to act, but has no observation.")
         given = find_mask(observations[agent], infos.get(agent) if infos else None)
         try:
-            for part, array in zip(parts, arrays, strict=True):
-                array[row] = part.read(observations[agent])
-                part.check_finite(array[row])
+            for leaf, array in zip(parts, arrays, strict=True):
+                array[row] = read_leaf(leaf, observations[agent])
+                check_finite(leaf, array[row])
             if given is not None and reader.width:
                 any_given = True
                 mask[row] = reader.read(given)
@@ -61,23 +61,23 @@ def stack_observations(
 def native_values(space: Space, tree: Tree) -> list[Any]:
     """A tree of `[n, ...]` tensors as n values of the space, which share no memory with it."""
     arrays = []
-    for part in fields(space):
-        array = tree_get(tree, part.path).detach().cpu().numpy()
-        if isinstance(part.space, Box) and array.dtype != part.space.dtype:
+    for leaf in leaves(space):
+        array = tree_get(tree, leaf.path).detach().cpu().numpy()
+        if isinstance(leaf.space, Box) and array.dtype != leaf.space.dtype:
             # A bound that was rounded to another precision can lie just outside the space.
-            array = np.clip(array, part.space.low, part.space.high)
-        arrays.append(array.astype(part.space.dtype, copy=False))
+            array = np.clip(array, leaf.space.low, leaf.space.high)
+        arrays.append(array.astype(leaf.space.dtype, copy=False))
     build = value_builder(space, iter(arrays))
     return [build(row) for row in range(len(arrays[0]))]
 
 
 def stack_values(space: Space, values: Sequence[Any]) -> Tree:
     """The inverse of `native_values`: n values of the space as a tree of `[n, ...]` tensors."""
+    arrays = []
     try:
-        arrays = [
-            np.array([part.read(value) for value in values], part.dtype).reshape(-1, *part.shape)
-            for part in fields(space, "value")
-        ]
+        for leaf in leaves(space, "value"):
+            rows = [read_leaf(leaf, value) for value in values]
+            arrays.append(np.array(rows, leaf.array_dtype).reshape(-1, *leaf.shape))
     except SpaceError as error:
         raise error.error("", "the caller gave") from None
     return nest(space, map(torch.from_numpy, arrays))

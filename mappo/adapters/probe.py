@@ -14,11 +14,11 @@ from mappo.adapters.apis.report import Game, Report
 from mappo.adapters.apis.rllib import natural_order
 from mappo.adapters.masks import MaskReader, find_mask, random_action
 from mappo.adapters.state import repeats_observations, working_state_space
-from mappo.adapters.values import SpaceError, fields
+from mappo.adapters.values import SpaceError, read_leaf
 from mappo.adapters.vector.runner import moment
 from mappo.errors import UsageError
 from mappo.groups import auto_groups, stem
-from mappo.spaces import choices
+from mappo.spaces import choices, leaves
 from mappo.spec import AgentID, EnvSpec, GroupSpec
 
 STEPS = 4
@@ -125,8 +125,8 @@ class _Trial:
     def _act(self, agent: AgentID, report: Report) -> Any:
         observation_space, action_space = self.meet(agent)
         observation = report.observations.get(agent)
-        for part in fields(observation_space, "observation") if observation is not None else ():
-            part.read(observation)
+        for leaf in leaves(observation_space, "observation") if observation is not None else ():
+            read_leaf(leaf, observation)
         reader = MaskReader(action_space)
         given = find_mask(observation, report.infos.get(agent))
         if given is None or not reader.width:

@@ -7,7 +7,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
-from mappo.adapters.values import SpaceError, as_numbers, fields
+from mappo.adapters.values import SpaceError, as_numbers, read_leaf
+from mappo.errors import UsageError
+from mappo.spaces import leaves
 
 
 def state_method(env: Any) -> Callable[[], Any] | None:
@@ -46,12 +48,10 @@ def _attribute(env: Any, name: str) -> Any:
 
 
 def _fits(space: Any, state: Any) -> bool:
-    if not isinstance(space, Space):
-        return False
     try:
-        for part in fields(space):
-            part.read(state)
-    except (SpaceError, TypeError):  # a space with no fixed size has no shape to go through
+        for leaf in leaves(space):
+            read_leaf(leaf, state)
+    except (SpaceError, UsageError):  # the latter if it is no space, or has no fixed size
         return False
     return True
 

@@ -9,10 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from mappo.errors import MappoError, RunError, UsageError
-from mappo.trees import Path, path_name
-
-# As in `mappo.spaces`, which a worker does not import.
-_WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+from mappo.spaces import Leaf, children
 
 
 @dataclass
@@ -36,57 +33,47 @@ def not_finite(name: str, values: Any) -> SpaceError:
     return SpaceError(name, "every number must be finite", got, cure, RunError)
 
 
-@dataclass(frozen=True)
-class Field:
-    """One leaf of a space, as it is stored."""
+def read_leaf(leaf: Leaf, value: Any) -> Any:
+    """One leaf of a native value, fit to be assigned to an array of the leaf's shape and dtype."""
+    try:
+        for key in leaf.path:
+            value = value[key]
+    except (KeyError, IndexError, TypeError):
+        raise _mismatch(leaf, "this part", "a value without it") from None
+    if type(value) is np.ndarray and value.shape == leaf.shape and value.dtype == leaf.array_dtype:
+        return value
+    if type(value) in (int, np.int64) and not leaf.shape and leaf.array_dtype.char == "l":
+        return value
+    array = as_numbers(value)
+    if array is None:
+        raise _mismatch(leaf, f"numbers of shape {leaf.shape}", f"{value!r:.60}")
+    if array.shape != leaf.shape:
+        if array.squeeze().shape != tuple(side for side in leaf.shape if side != 1):
+            raise _mismatch(leaf, f"shape {leaf.shape}", str(array.shape))
+        array = array.reshape(leaf.shape)
+    if array.dtype.kind == "f" and leaf.array_dtype.kind != "f":
+        check_finite(leaf, array)
+        if (array != np.round(array)).any():
+            raise _mismatch(leaf, f"whole numbers ({leaf.array_dtype})", "fractions")
+    return array
 
-    name: str  # as a user would index it
-    path: Path
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    space: Any
 
-    def read(self, value: Any) -> Any:
-        """This leaf of a native value, fit to be assigned to an array of this shape and dtype."""
-        try:
-            for key in self.path:
-                value = value[key]
-        except (KeyError, IndexError, TypeError):
-            raise self._space_error("this part", "a value without it") from None
-        if type(value) is np.ndarray and value.shape == self.shape and value.dtype == self.dtype:
-            return value
-        if type(value) in (int, np.int64) and not self.shape and self.dtype.char == "l":
-            return value
-        return self._converted(value)
+def refused(leaf: Leaf, array: np.ndarray) -> np.ndarray:
+    """Where `array [..., *shape]` is NaN, or an infinity that is not its Box's own bound."""
+    wrong = ~np.isfinite(array)
+    if wrong.any() and isinstance(leaf.space, Box):
+        return wrong & (array != leaf.space.low) & (array != leaf.space.high)
+    return wrong
 
-    def refused(self, array: np.ndarray) -> np.ndarray:
-        """Where `array [..., *shape]` is NaN, or an infinity that is not its Box's own bound."""
-        wrong = ~np.isfinite(array)
-        if wrong.any() and isinstance(self.space, Box):
-            return wrong & (array != self.space.low) & (array != self.space.high)
-        return wrong
 
-    def check_finite(self, array: np.ndarray) -> None:
-        if array.dtype.kind == "f" and self.refused(array).any():
-            raise not_finite(self.name, array)
+def check_finite(leaf: Leaf, array: np.ndarray) -> None:
+    if array.dtype.kind == "f" and refused(leaf, array).any():
+        raise not_finite(leaf.name, array)
 
-    def _converted(self, value: Any) -> np.ndarray:
-        array = as_numbers(value)
-        if array is None:
-            raise self._space_error(f"numbers of shape {self.shape}", f"{value!r:.60}")
-        if array.shape != self.shape:
-            if array.squeeze().shape != tuple(side for side in self.shape if side != 1):
-                raise self._space_error(f"shape {self.shape}", str(array.shape))
-            array = array.reshape(self.shape)
-        if array.dtype.kind == "f" and self.dtype.kind != "f":
-            self.check_finite(array)
-            if (array != np.round(array)).any():
-                raise self._space_error(f"whole numbers ({self.dtype})", "fractions")
-        return array
 
-    def _space_error(self, declared: str, got: str) -> SpaceError:
-        cure = "Return what the space declares, or change the space."
-        return SpaceError(self.name, f"the space declares {declared}", got, cure)
+def _mismatch(leaf: Leaf, declared: str, got: str) -> SpaceError:
+    cure = "Return what the space declares, or change the space."
+    return SpaceError(leaf.name, f"the space declares {declared}", got, cure)
 
 
 def as_numbers(value: Any) -> np.ndarray | None:
@@ -96,19 +83,6 @@ def as_numbers(value: Any) -> np.ndarray | None:
     except ValueError:  # ragged
         return None
     return array if array.dtype.kind in "biuf" else None
-
-
-def fields(space: Any, root: str = "", path: Path = ()) -> list[Field]:
-    """The leaves of a space, in its own order."""
-    if isinstance(space, Dict | Tuple):
-        return [f for key, child in children(space) for f in fields(child, root, (*path, key))]
-    name = np.dtype(space.dtype).name
-    shape = tuple(int(side) for side in space.shape)
-    return [Field(path_name(root, path), path, shape, np.dtype(_WIDENED.get(name, name)), space)]
-
-
-def children(space: Dict | Tuple) -> list[tuple[Any, Space]]:
-    return list(space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces))
 
 
 def value_builder(space: Space, arrays: Iterator[np.ndarray]) -> Callable[[Any], Any]:

@@ -17,7 +17,6 @@ from mappo.groups import listing
 from mappo.spaces import leaves
 from mappo.training.build import RunParts
 from mappo.training.plan import size_text
-from mappo.trees import path_name
 
 WIDTH = 100
 MASKS = ("live", "observed", "acting", "first")
@@ -110,7 +109,7 @@ def _with_masks_joined(shapes: Iterable[Shape]) -> Iterable[tuple[str, Shape]]:
 
 
 def _space(root: str, space: Space) -> list[tuple[str, str]]:
-    return [(path_name(root, leaf.path), _leaf(leaf.space)) for leaf in leaves(space)]
+    return [(leaf.name, _leaf(leaf.space)) for leaf in leaves(space, root)]
 
 
 def _leaf(space: Any) -> str:

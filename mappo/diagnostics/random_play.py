@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Tuple
 
 from mappo.adapters.apis.detect import detect
 from mappo.adapters.apis.report import Game, Report, as_reward
@@ -21,12 +21,13 @@ from mappo.adapters.ids import resolve
 from mappo.adapters.masks import MaskReader, find_mask, random_action
 from mappo.adapters.source import EnvSource
 from mappo.adapters.state import state_method
-from mappo.adapters.values import Field, SpaceError, children, fields, not_finite
+from mappo.adapters.values import SpaceError, not_finite, read_leaf, refused
 from mappo.adapters.vector.shard import close_env
 from mappo.config.keys import EnvConfig
 from mappo.inference.fixed import RandomPlayer
 from mappo.models.moments import FAR
 from mappo.models.players import ActorState
+from mappo.spaces import Leaf, children, leaves
 from mappo.spec import Slots
 from mappo.trees import Path, Tree, path_name, tree_get
 
@@ -141,22 +142,22 @@ def _check_value(
     space: Space, value: Any, owner: str, found: RandomPlay, root: str = "observation"
 ) -> None:
     _check_keys(space, value, owner, found, root)
-    for part in fields(space, root):
+    for leaf in leaves(space, root):
         try:
-            array = np.asarray(part.read(value))
+            array = np.asarray(read_leaf(leaf, value))
         except SpaceError as error:
             found.refuse(owner, error)
             continue
-        given, dtype = tree_get(value, part.path), part.space.dtype
-        if np.shape(given) != part.shape:
-            problem = f"the space declares shape {part.shape}, but got {np.shape(given)}."
-            found.note(owner, part.name, "shape", problem)
+        given, dtype = tree_get(value, leaf.path), leaf.space.dtype
+        if np.shape(given) != leaf.shape:
+            problem = f"the space declares shape {leaf.shape}, but got {np.shape(given)}."
+            found.note(owner, leaf.name, "shape", problem)
         # Python's own numbers have no dtype to get wrong, and any integer will do as a choice.
-        exact = isinstance(part.space, Box) or array.dtype.kind == "f"
+        exact = isinstance(leaf.space, Box) or array.dtype.kind == "f"
         if hasattr(given, "dtype") and exact and array.dtype != dtype:
             problem = f"the space declares {dtype}, but got {array.dtype}."
-            found.note(owner, part.name, "dtype", problem)
-        _check_numbers(part, array, owner, found)
+            found.note(owner, leaf.name, "dtype", problem)
+        _check_numbers(leaf, array, owner, found)
 
 
 def _check_keys(
@@ -176,27 +177,26 @@ def _check_keys(
             found.note(owner, path_name(root, (*path, key)), "keys", "the space has no such part.")
 
 
-def _check_numbers(part: Field, array: np.ndarray, owner: str, found: RandomPlay) -> None:
+def _check_numbers(leaf: Leaf, array: np.ndarray, owner: str, found: RandomPlay) -> None:
     """`array` may have more axes in front."""
-    space = part.space
+    space = leaf.space
     low: Any
     high: Any
-    if part.refused(array).any():
-        return found.refuse(owner, not_finite(part.name, array))
+    if refused(leaf, array).any():
+        return found.refuse(owner, not_finite(leaf.name, array))
     if (largest := float(np.abs(array).max(initial=0))) >= FAR:
-        found.note(owner, part.name, "huge", f"it has a reading of size {largest:g}.")
+        found.note(owner, leaf.name, "huge", f"it has a reading of size {largest:g}.")
     if isinstance(space, Box):
         low, high, kind = space.low, space.high, "bounds"
         array = array.astype(space.dtype) if space.dtype.kind == "f" else array
-    elif hasattr(space, "start"):
-        sizes = space.n if isinstance(space, Discrete) else space.nvec
-        low, high, kind = space.start, space.start + sizes - 1, "choices"
     else:
-        low, high, kind = 0, 1, "bounds"
+        low = np.reshape(leaf.starts, leaf.shape)
+        high = low + np.reshape(leaf.choices, leaf.shape) - 1
+        kind = "choices" if leaf.one_hot else "bounds"
     if (outside := (array < low) | (array > high)).any():
         value, low, high = (np.broadcast_to(x, array.shape)[outside][0] for x in (array, low, high))
         problem = f"the space declares {low:g} to {high:g}, but got {value:g}."
-        found.note(owner, part.name, kind, problem)
+        found.note(owner, leaf.name, kind, problem)
 
 
 def _play_task(source: EnvSource, device: torch.device, found: RandomPlay) -> Steps:
@@ -231,8 +231,8 @@ def _check_rows(
     space: Space, tree: Tree, rows: Any, owner: str, found: RandomPlay, root: str = "observation"
 ) -> None:
     _check_keys(space, tree, owner, found, root)
-    for part in fields(space, root):
-        _check_numbers(part, tree_get(tree, part.path)[rows].detach().cpu().numpy(), owner, found)
+    for leaf in leaves(space, root):
+        _check_numbers(leaf, tree_get(tree, leaf.path)[rows].detach().cpu().numpy(), owner, found)
 
 
 def _check_masks(space: Space, slots: Slots, owner: str, found: RandomPlay) -> None:

@@ -10,7 +10,7 @@ from mappo.errors import UsageError
 from mappo.groups import auto_groups
 from mappo.spaces import choices, leaves
 from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
-from mappo.trees import Tree, path_name, tree_get
+from mappo.trees import Tree, tree_get
 
 
 def check_spec(task: Any, envs: int, name: str) -> None:
@@ -93,7 +93,7 @@ class _Checker:
                 value = tree_get(tree, leaf.path)
             except (KeyError, IndexError, TypeError):
                 value = None
-            self._tensor(value, axes, leaf.shape, leaf.dtype, path_name(root, leaf.path))
+            self._tensor(value, axes, leaf.shape, leaf.dtype, leaf.name)
 
     def _tensor(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from mappo.adapters.masks import MaskReader
-from mappo.adapters.values import fields
+from mappo.spaces import leaves
 
 LIVE, OBSERVED, ACTING, FIRST = range(4)  # the rows of a view's flags
 TERMINATED, TRUNCATED, WAITS = range(3)  # the rows of an outcome's flags
@@ -84,19 +84,20 @@ def _arrays(layout: Layout) -> Iterator[tuple[Key, tuple[int, ...], np.dtype]]:
     for section in ("view", "final"):
         yield (section, "flags"), (4, envs, slots), flag
         yield (section, "first"), (envs,), flag
-        for part in fields(layout.state_space) if layout.state_space is not None else ():
-            yield (section, "state", part.path), (envs, *part.shape), part.dtype
+        for leaf in leaves(layout.state_space) if layout.state_space is not None else ():
+            yield (section, "state", leaf.path), (envs, *leaf.shape), leaf.array_dtype
         for group in layout.groups:
             axes = (envs, len(group.agents))
-            for part in fields(group.observation_space):
-                yield (section, "observation", group.name, part.path), axes + part.shape, part.dtype
+            for leaf in leaves(group.observation_space):
+                key = (section, "observation", group.name, leaf.path)
+                yield key, axes + leaf.shape, leaf.array_dtype
             if group.masked:
                 width = MaskReader(group.action_space).width
                 yield (section, "mask", group.name), (*axes, width), flag
     for group in layout.groups:
-        for part in fields(group.action_space):
-            shape = (envs, len(group.agents), *part.shape)
-            yield ("actions", group.name, part.path), shape, part.dtype
+        for leaf in leaves(group.action_space):
+            shape = (envs, len(group.agents), *leaf.shape)
+            yield ("actions", group.name, leaf.path), shape, leaf.array_dtype
     yield ("outcome", "flags"), (3, envs, slots), flag
     yield ("outcome", "reward"), (envs, slots), np.dtype(np.float32)
     yield ("notes", "metrics"), (len(layout.metrics), envs), np.dtype(np.float32)

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from mappo.adapters.values import Field, fields, not_finite
+from mappo.adapters.values import not_finite, refused
 from mappo.adapters.vector.arrays import OBSERVED, TRUNCATED, Key, MemoryMap, view_rows
 from mappo.adapters.vector.pool import Pool
 from mappo.adapters.vector.runner import moment
 from mappo.adapters.vector.shard import Recipe, Shard
 from mappo.errors import MappoError, MappoWarning
-from mappo.spaces import leaves, nest
+from mappo.spaces import Leaf, leaves, nest
 from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
 from mappo.trees import Tree, path_name, tree_get
 
@@ -41,19 +41,19 @@ class PythonEnvs:
             section: [memory[plan.span(section, t)].view(t) for t in ("f2", "f4", "f8")]
             for section in ("view", "final", "outcome")
         }
-        self._fields: dict[Key, Field] = {
-            ("observation", group.name, part.path): part
+        self._leaves: dict[Key, Leaf] = {
+            ("observation", group.name, leaf.path): leaf
             for group in layout.groups
-            for part in fields(group.observation_space)
+            for leaf in leaves(group.observation_space)
         }
         if layout.state_space is not None:
-            self._fields |= {("state", part.path): part for part in fields(layout.state_space)}
+            self._leaves |= {("state", leaf.path): leaf for leaf in leaves(layout.state_space)}
         self._warned: set[str] = set()
         self._categories = [
-            (group, part)
+            (group, leaf)
             for group in layout.groups
-            for part in fields(group.observation_space, "observation")
-            if isinstance(part.space, Discrete | MultiDiscrete)
+            for leaf in leaves(group.observation_space, "observation")
+            if leaf.one_hot
         ]
 
         self._host = torch.from_numpy(memory)
@@ -115,9 +115,9 @@ class PythonEnvs:
 
     def _check_categories(self) -> None:
         """Warn of a value that has no place in its one-hot encoding."""
-        for group, part in () if "category" in self._warned else self._categories:
-            space = part.space
-            values = self._arrays["view", "observation", group.name, part.path]
+        for group, leaf in () if "category" in self._warned else self._categories:
+            space = leaf.space
+            values = self._arrays["view", "observation", group.name, leaf.path]
             count = space.n if isinstance(space, Discrete) else space.nvec
             outside = (values < space.start) | (values >= space.start + count)
             if not outside.any():
@@ -125,7 +125,7 @@ class PythonEnvs:
             outside[~self._arrays["view", "flags"][OBSERVED][:, group.columns]] = False
             for place in np.argwhere(outside)[:1]:
                 message = (
-                    f"agent {group.agents[place[1]]!r}, {part.name}: environment {place[0]} "
+                    f"agent {group.agents[place[1]]!r}, {leaf.name}: environment {place[0]} "
                     f"returned {values[tuple(place)]}, which is outside {space} and is taken as "
                     "the nearest value inside. Widen the space."
                 )
@@ -134,8 +134,8 @@ class PythonEnvs:
     def _check_non_finite(self, section: str) -> None:
         for key, array in self._arrays.items():
             if key[0] == section and array.dtype.kind == "f":
-                part = self._fields.get(key[1:])  # a reward has none
-                if (wrong := part.refused(array) if part else ~np.isfinite(array)).any():
+                leaf = self._leaves.get(key[1:])  # a reward has none
+                if (wrong := refused(leaf, array) if leaf else ~np.isfinite(array)).any():
                     raise self._name_non_finite(key, tuple(np.argwhere(wrong)[0]))
 
     def _name_non_finite(self, key: Key, place: Any) -> MappoError:

@@ -8,10 +8,11 @@ import numpy as np
 
 from mappo.adapters.apis.report import Game, Report, as_reward
 from mappo.adapters.state import state_method
-from mappo.adapters.values import SpaceError, as_numbers, fields
+from mappo.adapters.values import SpaceError, as_numbers, read_leaf
 from mappo.adapters.vector.arrays import Key, Layout, view_rows
 from mappo.adapters.vector.slots import AgentSlots, group_arrays
 from mappo.errors import MappoError, RunError, UsageError
+from mappo.spaces import leaves
 
 MOST_EMPTY_EPISODES = 100
 
@@ -23,8 +24,8 @@ class SharedArrays:
         self.arrays = arrays
         self.groups = group_arrays(layout, arrays)
         self.view_rows = view_rows(arrays)
-        parts = fields(layout.state_space, "state()") if layout.state_space is not None else []
-        self.state = [(part.read, arrays["view", "state", part.path]) for part in parts]
+        parts = leaves(layout.state_space, "state()") if layout.state_space is not None else []
+        self.state = [(leaf, arrays["view", "state", leaf.path]) for leaf in parts]
         self.metrics = list(zip(layout.metrics, arrays["notes", "metrics"], strict=True))
         self.first = arrays["view", "first"]
         self.step = arrays["notes", "step"]
@@ -172,8 +173,8 @@ class GameRunner:
             )
             return
         try:
-            for read, array in self._shared.state:
-                array[self._index] = read(state)
+            for leaf, array in self._shared.state:
+                array[self._index] = read_leaf(leaf, state)
         except SpaceError as error:
             raise self._error(error, "") from None
 

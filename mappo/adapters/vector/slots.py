@@ -7,9 +7,10 @@ import numpy as np
 
 from mappo.adapters.apis.report import Game
 from mappo.adapters.masks import MaskReader, find_mask
-from mappo.adapters.values import SpaceError, fields, value_builder
+from mappo.adapters.values import SpaceError, read_leaf, value_builder
 from mappo.adapters.vector.arrays import GroupLayout, Key, Layout
 from mappo.errors import RunError, UsageError
+from mappo.spaces import leaves
 
 
 class GroupArrays:
@@ -18,17 +19,17 @@ class GroupArrays:
     def __init__(self, group: GroupLayout, arrays: dict[Key, np.ndarray]) -> None:
         self.layout = group
         self._observation = [
-            (part.read, arrays["view", "observation", group.name, part.path])
-            for part in fields(group.observation_space, "observation")
+            (leaf, arrays["view", "observation", group.name, leaf.path])
+            for leaf in leaves(group.observation_space, "observation")
         ]
         self._reader = MaskReader(group.action_space)
         self._mask = arrays.get(("view", "mask", group.name))
-        actions = (arrays["actions", group.name, x.path] for x in fields(group.action_space))
+        actions = (arrays["actions", group.name, x.path] for x in leaves(group.action_space))
         self.action = value_builder(group.action_space, actions)
 
     def write_observation(self, at: tuple[int, int], observation: Any) -> None:
-        for read, array in self._observation:
-            array[at] = read(observation)
+        for leaf, array in self._observation:
+            array[at] = read_leaf(leaf, observation)
 
     def write_mask(self, at: tuple[int, int], observation: Any, info: Any, must_act: bool) -> None:
         given = find_mask(observation, info)
