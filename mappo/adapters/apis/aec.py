@@ -3,32 +3,23 @@
 from collections.abc import Collection
 from typing import Any
 
-from gymnasium import Space
-
 from mappo.adapters.apis import dialects
 from mappo.adapters.apis.aec_rewards import AECRewards
-from mappo.adapters.apis.dialects import agent_space
-from mappo.adapters.apis.report import Report
+from mappo.adapters.apis.report import Game, Report
 from mappo.errors import RunError
 
 # Observing everyone after every move is quadratic in the players.
 MOST_PLAYERS_OBSERVED = 8
 
 
-class AECGame:
+class AECGame(Game):
     api = "PettingZoo AEC"
 
     def __init__(self, env: Any) -> None:
-        self.env = env
+        super().__init__(env)
         self._alive: list[Any] = []
         self._owed: dict[Any, Any] = {}  # paid by the reset, and reported with the first move
         self._rewards = AECRewards()
-
-    def roster(self) -> list[Any]:
-        return dialects.possible_agents(self.env)
-
-    def spaces(self, agent: Any) -> tuple[Space, Space]:
-        return agent_space(self.env, "observation", agent), agent_space(self.env, "action", agent)
 
     def reset(self, seed: int) -> Report:
         dialects.seeded_reset(self.env, seed)

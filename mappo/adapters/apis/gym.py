@@ -8,18 +8,15 @@ from gymnasium.spaces import Tuple
 
 from mappo.adapters.apis import dialects
 from mappo.adapters.apis.dialects import is_sequence
-from mappo.adapters.apis.report import Report
+from mappo.adapters.apis.report import Game, Report
 from mappo.adapters.masks import idle_action
 from mappo.errors import UsageError
 
 AGENT = "agent_0"
 
 
-class SingleGame:
+class SingleGame(Game):
     api = "Gymnasium, one agent"
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
 
     def roster(self) -> list[Any]:
         return [AGENT]
@@ -38,13 +35,13 @@ class SingleGame:
         return Report({AGENT: seen}, {AGENT: info}, alive, None, {AGENT: reward}, cut_short)
 
 
-class TupleGame:
+class TupleGame(Game):
     """Rewards and flags are one per agent, or one for all. So are the spaces."""
 
     api = "Gymnasium, a tuple of agents"
 
     def __init__(self, env: Any, count: int) -> None:
-        self.env = env
+        super().__init__(env)
         self._agents = [f"agent_{i}" for i in range(count)]
         self._container = tuple if isinstance(env.action_space, Tuple) else list
 
@@ -64,7 +61,10 @@ class TupleGame:
         return self._report(observations, 0.0, False, False, info)
 
     def step(self, actions: dict[Any, Any]) -> Report:
-        joint = [actions[a] if a in actions else self._placeholder(a) for a in self._agents]
+        # The tuple has no gaps, so a finished agent needs some valid action too.
+        joint = [
+            actions[a] if a in actions else idle_action(self.spaces(a)[1]) for a in self._agents
+        ]
         return self._report(*dialects.step(self.env, self._container(joint)))
 
     def _report(self, seen: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Report:
@@ -91,7 +91,3 @@ class TupleGame:
                 "Return one per agent, also for those that have finished."
             )
         return dict(zip(self._agents, values, strict=True))
-
-    def _placeholder(self, agent: str) -> Any:
-        """The tuple has no gaps, so a finished agent needs some valid action too."""
-        return idle_action(self.spaces(agent)[1])

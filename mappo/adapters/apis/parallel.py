@@ -2,29 +2,21 @@
 
 from typing import Any
 
-from gymnasium import Space
-
 from mappo.adapters.apis import dialects
 from mappo.adapters.apis.converted import cut_idle_work
-from mappo.adapters.apis.dialects import NOT_AGENTS, agent_space
-from mappo.adapters.apis.report import Report
+from mappo.adapters.apis.dialects import NOT_AGENTS
+from mappo.adapters.apis.report import Game, Report
 from mappo.adapters.masks import idle_action
 
 
-class ParallelGame:
+class ParallelGame(Game):
     api = "PettingZoo parallel"
 
     def __init__(self, env: Any) -> None:
-        self.env = env
+        super().__init__(env)
         cut_idle_work(env)
         self._alive: list[Any] = []
         self._lingering: list[Any] = []  # finished, but still listed in `agents`
-
-    def roster(self) -> list[Any]:
-        return dialects.possible_agents(self.env)
-
-    def spaces(self, agent: Any) -> tuple[Space, Space]:
-        return agent_space(self.env, "observation", agent), agent_space(self.env, "action", agent)
 
     def reset(self, seed: int) -> Report:
         observations, infos = dialects.reset_by_agent(self.env, seed)

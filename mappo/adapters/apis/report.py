@@ -1,11 +1,13 @@
 """What every Python API is translated to."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from gymnasium import Space
 
+from mappo.adapters.apis.dialects import agent_space, possible_agents
 from mappo.adapters.values import SpaceError, as_numbers
 
 
@@ -26,18 +28,26 @@ class Report:
     common: Mapping[Any, Any] = field(default_factory=dict)  # the environment-wide info
 
 
-class Game(Protocol):
+class Game(ABC):
+    """One environment behind a common interface. Agents and spaces default to PettingZoo's way."""
+
     api: str  # in words
-    env: Any
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
 
     def roster(self) -> list[Any]:
         """Every possible agent, asked after a reset. Empty if the environment does not say."""
+        return possible_agents(self.env)
 
     def spaces(self, agent: Any) -> tuple[Space, Space]:
         """An agent's observation space and action space."""
+        return agent_space(self.env, "observation", agent), agent_space(self.env, "action", agent)
 
+    @abstractmethod
     def reset(self, seed: int) -> Report: ...
 
+    @abstractmethod
     def step(self, actions: dict[Any, Any]) -> Report:
         """Play one tick with the movers' actions."""
 

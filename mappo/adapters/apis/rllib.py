@@ -4,22 +4,21 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from mappo.adapters.apis import dialects
-from mappo.adapters.apis.dialects import NOT_AGENTS, agent_space
-from mappo.adapters.apis.report import Report
+from mappo.adapters.apis.dialects import NOT_AGENTS
+from mappo.adapters.apis.report import Game, Report
 from mappo.errors import RunError
 
 MOST_IDLE_STEPS = 10_000
 
 
-class RLlibGame:
+class RLlibGame(Game):
     api = "RLlib-style MultiAgentEnv"
 
     def __init__(self, env: Any) -> None:
-        self.env = env
+        super().__init__(env)
         self._alive: dict[Any, None] = {}  # ordered by who has waited longest
         self._finished: set[Any] = set()
         self._owed: dict[Any, Any] = {}  # rewards that no report has carried yet
@@ -28,9 +27,6 @@ class RLlibGame:
     def roster(self) -> list[Any]:
         # Sorted, because these ids often pass through a set, whose order varies between processes.
         return sorted(self._declared(), key=natural_order)
-
-    def spaces(self, agent: Any) -> tuple[Space, Space]:
-        return agent_space(self.env, "observation", agent), agent_space(self.env, "action", agent)
 
     def reset(self, seed: int) -> Report:
         observations, infos = dialects.reset_by_agent(self.env, seed)
