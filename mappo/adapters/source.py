@@ -38,7 +38,6 @@ class EnvSource(Protocol):
     spec: EnvSpec
     batched: bool  # a tensor task or VMAS, not Python environments stepped one by one
     turn_based: bool
-    step_seconds: float  # of one environment; measured, so fit only for choosing workers
     state_repeats: bool  # `state()` only makes everyone's observations a second time
 
     def auto_workers(self, envs: int) -> int:
@@ -79,7 +78,8 @@ class PythonSource:
         self.api = game.api
         self.spec = findings.spec
         self.turn_based = findings.turn_based or isinstance(game, AECGame)
-        self.step_seconds, self.state_repeats = findings.step_seconds, findings.state_repeats
+        self.step_seconds = findings.step_seconds  # measured, so fit only for choosing workers
+        self.state_repeats = findings.state_repeats
 
     def auto_workers(self, envs: int) -> int:
         seconds = envs * (self.step_seconds + RECORDING_SECONDS)

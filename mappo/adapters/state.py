@@ -22,24 +22,24 @@ def working_state_space(env: Any) -> Space | None:
 
     Having the method says nothing: every PettingZoo environment inherits one that raises.
     """
-    method = state_method(env)
-    try:
-        state = method() if method else None
-    except Exception:
-        return None
-    declared = _attribute(env, "state_space")
-    return declared if _fits(declared, state) else _inferred(state)
+    state, declared = _current_state(env), _attribute(env, "state_space")
+    return declared if state is not None and _fits(declared, state) else _inferred(state)
 
 
 def repeats_observations(env: Any, observations: Iterable[Any]) -> bool:
     """Whether what `state()` returns now is these observations end to end."""
-    method = state_method(env)
-    try:
-        state = as_numbers(method()) if method else None
-    except Exception:
-        return False
+    state = as_numbers(_current_state(env))
     parts = [x.ravel() for x in map(as_numbers, observations) if x is not None]
     return state is not None and bool(parts) and np.array_equal(state, np.concatenate(parts))
+
+
+def _current_state(env: Any) -> Any:
+    """None if there is no `state()`, or if it fails."""
+    method = state_method(env)
+    try:
+        return method() if method else None
+    except Exception:
+        return None
 
 
 def _attribute(env: Any, name: str) -> Any:

@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 
 from mappo.adapters.apis.detect import detect
 from mappo.adapters.apis.report import Game, Report, as_reward
-from mappo.adapters.batched.protocol_checks import check_step
+from mappo.adapters.batched.protocol_checks import ProtocolChecker
 from mappo.adapters.ids import resolve
 from mappo.adapters.masks import MaskReader, find_mask, random_action
 from mappo.adapters.source import EnvSource
@@ -180,8 +180,6 @@ def _check_keys(
 def _check_numbers(leaf: Leaf, array: np.ndarray, owner: str, found: RandomPlay) -> None:
     """`array` may have more axes in front."""
     space = leaf.space
-    low: Any
-    high: Any
     if refused(leaf, array).any():
         return found.refuse(owner, not_finite(leaf.name, array))
     if (largest := float(np.abs(array).max(initial=0))) >= FAR:
@@ -219,10 +217,10 @@ def _play_task(source: EnvSource, device: torch.device, found: RandomPlay) -> St
             moves = {k: p.step(view.groups[k], ActorState(), generator) for k, p in players.items()}
             step = env.step({name: move.action for name, move in moves.items()})
             found.steps += 1
-            check_step(step, spec, TASK_ENVS, device, f"step {found.steps}")
+            ProtocolChecker(spec, TASK_ENVS, device, f"step {found.steps}").step(step)
             for name, outcome in step.outcomes.items():
-                if not np.isfinite(paid := outcome.reward[live[name]].cpu().numpy()).all():
-                    found.refuse(f"group {name!r}", not_finite("reward", paid))
+                if not np.isfinite(reward := outcome.reward[live[name]].cpu().numpy()).all():
+                    found.refuse(f"group {name!r}", not_finite("reward", reward))
             view = step.view
             yield int(view.first.sum())
 

@@ -26,6 +26,7 @@ from mappo.inference.setup import EvaluationSetup, read_changes, run_around, set
 from mappo.models.players import Player
 from mappo.models.slot_mapping import SlotMapping
 from mappo.policy import Policy
+from mappo.run.files import write_atomically
 from mappo.spec import EnvSpec
 from mappo.system.randomness import borrowed_torch_stream
 
@@ -80,28 +81,29 @@ def evaluate(
     match = Match(setup.source, spec, {k: p.to(device) for k, p in fixed.items()}, device)
     policy = policy.to(device)
     if target:  # first, since an environment that cannot draw should say so at once
-        videos.write(target, match.frames(policy, sample, seed))
+        write_atomically(target, videos.encode(match.frames(policy, sample, seed), target.suffix))
     return Evaluation(setup, match.scores(policy, episodes, sample, seed))
 
 
 @dataclass(frozen=True)
-class _Tick:
+class _PlayedStep:
     frame: Any  # environment 0 before the step, if pictures are wanted
     live: dict[str, Tensor]  # [B, A] before the step
     reward: dict[str, Tensor]  # [B, A]
     done: Tensor  # [B]
 
 
+@dataclass(frozen=True)
 class Match:
     """An environment and its fixed players, for any policy to play the other groups of.
 
     Each call opens environments and random streams of its own, so it cannot disturb a training.
     """
 
-    def __init__(
-        self, source: EnvSource, spec: EnvSpec, fixed: Mapping[str, Player], device: torch.device
-    ) -> None:
-        self.source, self.spec, self.fixed, self.device = source, spec, fixed, device
+    source: EnvSource
+    spec: EnvSpec
+    fixed: Mapping[str, Player]
+    device: torch.device
 
     def scores(self, policy: Policy, episodes: int, sample: bool, seed: int) -> dict[str, Score]:
         """Each environment plays a number of episodes set beforehand.
@@ -109,17 +111,17 @@ class Match:
         Taking the first ones to end would favour short episodes.
         """
         envs, groups = self._envs(episodes), self.spec.groups
-        owed = torch.bincount(torch.arange(episodes) % envs).to(self.device)
-        age = torch.zeros_like(owed)
+        remaining = torch.bincount(torch.arange(episodes) % envs).to(self.device)
+        age = torch.zeros_like(remaining)
         logs = {name: EpisodeLog(envs, len(g.agents), self.device) for name, g in groups.items()}
         found: dict[str, list[list[float]]] = {name: [] for name in groups}
-        with closing(self._play(policy, envs, sample, seed)) as ticks:
-            while (counts := owed > 0).any():
-                tick = next(ticks)
+        with closing(self._play(policy, envs, sample, seed)) as steps:
+            while (counting := remaining > 0).any():
+                played = next(steps)
                 for name, log in logs.items():
-                    found[name] += _ended(log, tick, name, counts)
-                owed -= tick.done.long()
-                age = (age + 1) * (counts & ~tick.done)
+                    found[name] += _ended(log, played, name, counting)
+                remaining -= played.done.long()
+                age = (age + 1) * (counting & ~played.done)
                 if age.max() >= LONGEST_EPISODE:
                     raise RunError(
                         f"An episode is still going after {LONGEST_EPISODE:,} steps. Give episodes "
@@ -131,21 +133,21 @@ class Match:
 
     def frames(self, policy: Policy, sample: bool, seed: int) -> Generator[np.ndarray, None, None]:
         """One episode as pictures, up to `MOST_FRAMES` of them."""
-        with closing(self._play(policy, 1, sample, seed, render=True)) as ticks:
-            for tick in islice(ticks, MOST_FRAMES):
-                yield tick.frame
-                if tick.done[0]:
+        with closing(self._play(policy, 1, sample, seed, render=True)) as steps:
+            for played in islice(steps, MOST_FRAMES):
+                yield played.frame
+                if played.done[0]:
                     return
 
     def _envs(self, episodes: int) -> int:
-        """The fewest that play the episodes in as few rounds as the most would."""
+        """The fewest environments that need no more rounds than the largest batch would."""
         agents = sum(len(group.agents) for group in self.spec.groups.values())
         most = max(1, min(512 if self.source.batched else 16, 8192 // agents))
         return ceil(episodes / ceil(episodes / most))
 
     def _play(
         self, policy: Policy, envs: int, sample: bool, seed: int, render: bool = False
-    ) -> Generator[_Tick, None, None]:
+    ) -> Generator[_PlayedStep, None, None]:
         players: dict[str, Player | SlotMapping] = {
             name: self.fixed[name] if name in self.fixed else policy.actor_for(group)
             for name, group in self.spec.groups.items()
@@ -173,7 +175,7 @@ class Match:
                 reward = {name: outcome.reward for name, outcome in step.outcomes.items()}
                 states = {name: move.state.add_reward(reward[name]) for name, move in moves.items()}
                 view = step.view
-                yield _Tick(frame, live, reward, view.first)
+                yield _PlayedStep(frame, live, reward, view.first)
 
 
 @contextmanager
@@ -193,14 +195,14 @@ def own_global_randomness(seed: int, device: torch.device) -> Iterator[None]:
             np.random.set_state(numpy)
 
 
-def _ended(log: EpisodeLog, tick: _Tick, group: str, counts: Tensor) -> list[list[float]]:
-    """Add a tick to a group's log. Gives the return and the length of each episode that it ends."""
-    reward, live = tick.reward[group], tick.live[group]
-    episodes = log.add(reward[None], live[None], tick.done[None])
-    if not tick.done.any():
+def _ended(log: EpisodeLog, played: _PlayedStep, group: str, counting: Tensor) -> list[list[float]]:
+    """Add a step to a group's log. Gives the return and length of each episode that it ends."""
+    reward, live = played.reward[group], played.live[group]
+    episodes = log.add(reward[None], live[None], played.done[None])
+    if not played.done.any():
         return []
     pairs = [episodes.per_agent(x)[0] for x in (episodes.returns, episodes.lengths)]
-    return torch.stack(pairs, 1)[episodes.counted()[0] & counts].tolist()
+    return torch.stack(pairs, 1)[episodes.counted()[0] & counting].tolist()
 
 
 def _score(rows: np.ndarray) -> Score:

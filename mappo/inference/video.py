@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 
 from mappo.errors import UsageError
-from mappo.run.files import write_atomically
 
 FRAMES_PER_SECOND = 10
 LARGEST_SIDE = 512
@@ -24,10 +23,6 @@ def check_target(path: Path) -> None:
         )
     if path.is_dir() or not path.parent.is_dir():
         raise UsageError(f"Cannot write a video to {path}. Name a file in a folder that exists.")
-
-
-def write(path: Path, frames: Iterable[np.ndarray]) -> None:
-    write_atomically(path, encode(frames, path.suffix))
 
 
 def encode(frames: Iterable[np.ndarray], suffix: str = ".gif") -> bytes:

@@ -66,22 +66,18 @@ def _by_behaviour(env: Any) -> Callable[[Any], Game]:
         if not isinstance(observations, Dict) or not any(k in observations.spaces for k in seen):
             return RLlibGame  # one agent's space stands for all
         if isinstance(actions, Dict) and all(key in actions.spaces for key in seen):
-            reward = _trial_reward(env, {key: actions[key].sample() for key in seen})
+            _, reward, *_ = dialects.step(env, {key: actions[key].sample() for key in seen})
             return RLlibGame if isinstance(reward, Mapping) else SingleGame
     elif isinstance(actions, list | tuple):
         return partial(TupleGame, count=len(actions))
     elif isinstance(observations, Tuple):
         if isinstance(actions, Tuple) and len(actions) == len(observations):
             stated = getattr(getattr(env, "unwrapped", env), "n_agents", None)
-            if stated == len(actions) or is_sequence(_trial_reward(env, actions.sample())):
+            if stated == len(actions) or is_sequence(dialects.step(env, actions.sample())[1]):
                 return partial(TupleGame, count=len(actions))
     elif _is_one_per_agent(observations, seen):
         return partial(TupleGame, count=len(seen))  # one agent's space stands for all
     return SingleGame
-
-
-def _trial_reward(env: Any, action: Any) -> Any:
-    return dialects.step(env, action)[1]
 
 
 def _is_one_per_agent(space: Any, seen: Any) -> bool:

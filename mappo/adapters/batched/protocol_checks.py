@@ -1,5 +1,6 @@
 """Checks that a tensor task returns what its spec promises. They run once, before training."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,26 +29,23 @@ def check_spec(task: Any, envs: int, name: str) -> None:
     )
 
 
-def check_view(view: Any, spec: EnvSpec, envs: int, device: torch.device, where: str) -> None:
-    _Checker(spec, envs, device, where).view(view, "view")
+@dataclass(frozen=True)
+class ProtocolChecker:
+    """Compares the records that a task returns with its spec."""
 
-
-def check_step(step: Any, spec: EnvSpec, envs: int, device: torch.device, where: str) -> None:
-    _Checker(spec, envs, device, where).step(step)
-
-
-class _Checker:
-    def __init__(self, spec: EnvSpec, envs: int, device: torch.device, where: str) -> None:
-        self._spec, self._envs, self._device, self._where = spec, envs, device, where
+    spec: EnvSpec
+    envs: int
+    device: torch.device
+    where: str  # names the call, for an error message
 
     def step(self, step: Any) -> None:
         self._record(step, TimeStep, "its result")
-        self.view(step.view, "view")
+        self.view(step.view)
         if step.final is not None:
             self.view(step.final, "final")
         self._by_group(step.outcomes, Outcome, "outcomes")
-        for key, group in self._spec.groups.items():
-            outcome, axes = step.outcomes[key], {"B": self._envs, "A": len(group.agents)}
+        for key, group in self.spec.groups.items():
+            outcome, axes = step.outcomes[key], {"B": self.envs, "A": len(group.agents)}
             self._tensor(outcome.reward, axes, (), torch.float32, f"outcomes[{key!r}].reward")
             for flag in ("terminated", "truncated", "waits"):
                 name = f"outcomes[{key!r}].{flag}"
@@ -55,17 +53,17 @@ class _Checker:
             if step.final is None and (outcome.truncated & ~outcome.terminated).any():
                 raise self._error("final", "the View before the reset, to bootstrap from", "None")
         for key, values in step.metrics.items():
-            self._tensor(values, {"B": self._envs}, (), None, f"metrics[{key!r}]")
+            self._tensor(values, {"B": self.envs}, (), None, f"metrics[{key!r}]")
 
-    def view(self, view: Any, root: str) -> None:
+    def view(self, view: Any, root: str = "view") -> None:
         self._record(view, View, root)
-        self._tensor(view.first, {"B": self._envs}, (), torch.bool, f"{root}.first")
-        if self._spec.state_space is not None:
-            self._tree(view.state, self._spec.state_space, {"B": self._envs}, f"{root}.state")
+        self._tensor(view.first, {"B": self.envs}, (), torch.bool, f"{root}.first")
+        if self.spec.state_space is not None:
+            self._tree(view.state, self.spec.state_space, {"B": self.envs}, f"{root}.state")
         self._by_group(view.groups, Slots, f"{root}.groups")
-        for key, group in self._spec.groups.items():
+        for key, group in self.spec.groups.items():
             slots, name = view.groups[key], f"{root}.groups[{key!r}]"
-            axes = {"B": self._envs, "A": len(group.agents)}
+            axes = {"B": self.envs, "A": len(group.agents)}
             self._tree(slots.observation, group.observation_space, axes, f"{name}.observation")
             for flag in ("live", "observed", "acting", "first"):
                 self._tensor(getattr(slots, flag), axes, (), torch.bool, f"{name}.{flag}")
@@ -81,9 +79,9 @@ class _Checker:
             raise self._error(name, f"a mappo.{kind.__name__}", f"a {type(value).__name__}")
 
     def _by_group(self, values: Any, kind: type, name: str) -> None:
-        if not isinstance(values, dict) or values.keys() != self._spec.groups.keys():
+        if not isinstance(values, dict) or values.keys() != self.spec.groups.keys():
             got = str(list(values)) if isinstance(values, dict) else f"a {type(values).__name__}"
-            raise self._error(name, f"a dict with the keys {list(self._spec.groups)}", got)
+            raise self._error(name, f"a dict with the keys {list(self.spec.groups)}", got)
         for key, value in values.items():
             self._record(value, kind, f"{name}[{key!r}]")
 
@@ -111,11 +109,11 @@ class _Checker:
             raise self._error(name, expected, str(tuple(value.shape)))
         if dtype is not None and value.dtype != dtype:
             raise self._error(name, str(dtype), str(value.dtype))
-        if value.device.type != self._device.type:
-            raise self._error(name, f"on the task's device, {self._device}", f"on {value.device}")
+        if value.device.type != self.device.type:
+            raise self._error(name, f"on the task's device, {self.device}", f"on {value.device}")
 
     def _error(self, name: str, expected: str, got: str) -> UsageError:
         return UsageError(
-            f"{self._where}: {name} must be {expected}, but is {got}. "
+            f"{self.where}: {name} must be {expected}, but is {got}. "
             "Return what the task's spec declares, or change the spec."
         )

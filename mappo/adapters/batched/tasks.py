@@ -1,6 +1,5 @@
 """Environments that are batched already: tensor tasks, which need no adapter, and VMAS."""
 
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from gymnasium.spaces import Dict, MultiBinary
 from torch import Tensor
 
-from mappo.adapters.batched.protocol_checks import check_spec, check_step, check_view
+from mappo.adapters.batched.protocol_checks import ProtocolChecker, check_spec
 from mappo.adapters.batched.vmas import VmasEnv, building_vmas, is_vmas
 from mappo.adapters.factory import Factory
 from mappo.adapters.masks import random_action
@@ -43,7 +42,6 @@ class TaskSource:
                 self.api = "VMAS" if isinstance(task, VmasEnv) else "tensor task"
                 self.spec: EnvSpec = task.spec
                 self.turn_based = self.state_repeats = False
-                self.step_seconds = 0.0
                 self._probe(task)
             finally:
                 close_env(task)
@@ -89,16 +87,14 @@ class TaskSource:
     def _probe(self, task: Any) -> None:
         name, rng = self._factory.name, np.random.default_rng(0)
         view = task.reset(0)
-        check_view(view, self.spec, PROBE_ENVS, self._device, f"{name}: reset()")
+        ProtocolChecker(self.spec, PROBE_ENVS, self._device, f"{name}: reset()").view(view)
         for _ in range(PROBE_STEPS):
             actions = {
                 key: random_actions(group, view.groups[key], rng)
                 for key, group in self.spec.groups.items()
             }
-            start = time.perf_counter()
             step = task.step(actions)
-            self.step_seconds = (time.perf_counter() - start) / PROBE_ENVS
-            check_step(step, self.spec, PROBE_ENVS, self._device, f"{name}: step()")
+            ProtocolChecker(self.spec, PROBE_ENVS, self._device, f"{name}: step()").step(step)
             self.turn_based |= any(bool(o.waits.any()) for o in step.outcomes.values())
             view = step.view
 

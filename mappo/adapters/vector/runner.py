@@ -10,7 +10,7 @@ from mappo.adapters.apis.report import Game, Report, as_reward
 from mappo.adapters.state import state_method
 from mappo.adapters.values import SpaceError, as_numbers, read_leaf
 from mappo.adapters.vector.arrays import Key, Layout, view_rows
-from mappo.adapters.vector.slots import AgentSlots, group_arrays
+from mappo.adapters.vector.slots import AgentSlots, GroupArrays
 from mappo.errors import MappoError, RunError, UsageError
 from mappo.spaces import leaves
 
@@ -22,7 +22,7 @@ class SharedArrays:
 
     def __init__(self, layout: Layout, arrays: dict[Key, np.ndarray]) -> None:
         self.arrays = arrays
-        self.groups = group_arrays(layout, arrays)
+        self.groups = [GroupArrays(group, arrays) for group in layout.groups]
         self.view_rows = view_rows(arrays)
         parts = leaves(layout.state_space, "state()") if layout.state_space is not None else []
         self.state = [(leaf, arrays["view", "state", leaf.path]) for leaf in parts]

@@ -8,7 +8,7 @@ import numpy as np
 from mappo.adapters.apis.report import Game
 from mappo.adapters.masks import MaskReader, find_mask
 from mappo.adapters.values import SpaceError, read_leaf, value_builder
-from mappo.adapters.vector.arrays import GroupLayout, Key, Layout
+from mappo.adapters.vector.arrays import GroupLayout, Key
 from mappo.errors import RunError, UsageError
 from mappo.spaces import leaves
 
@@ -95,18 +95,11 @@ class AgentSlots(dict[Any, Slot]):
 
         spaces = self._game.spaces(agent)
         for group in self._groups:
-            known = group.layout
-            if known.name == stem(agent) and spaces == (
-                known.observation_space,
-                known.action_space,
-            ):
+            known = (group.layout.observation_space, group.layout.action_space)
+            if group.layout.name == stem(agent) and spaces == known:
                 return group
         raise UsageError(
             f"agent {agent!r} joined environment {self._index} with the spaces {spaces}, a kind of "
             "agent that was not seen at start-up. Networks are built before training: list one "
             "agent of each kind in possible_agents, and keep each kind's spaces fixed."
         )
-
-
-def group_arrays(layout: Layout, arrays: dict[Key, np.ndarray]) -> list[GroupArrays]:
-    return [GroupArrays(group, arrays) for group in layout.groups]
