@@ -6,50 +6,36 @@ The names load on first use, so that `mappo --help` and environment workers need
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from mappo.algorithm.passes import ActorPass, CriticPass
-    from mappo.callbacks import Callback
-    from mappo.config import Config
-    from mappo.errors import MappoError, MappoWarning, RunError, UsageError
-    from mappo.inference.evaluation import Evaluation, Score, evaluate
-    from mappo.inference.export import export_onnx
-    from mappo.models.inputs import ActorSpec, CriticInputs, CriticSpec, Inputs
-    from mappo.models.memory import Memory
-    from mappo.policy import Policy
-    from mappo.spaces import flatten
-    from mappo.spec import BatchedEnv, EnvSpec, GroupSpec, Outcome, Slots, TimeStep, View
-    from mappo.trainer import Trainer
-
 __version__ = "0.1.0"
-__all__ = [
-    "ActorPass",
-    "ActorSpec",
-    "BatchedEnv",
-    "Callback",
-    "Config",
-    "CriticInputs",
-    "CriticPass",
-    "CriticSpec",
-    "EnvSpec",
-    "Evaluation",
-    "GroupSpec",
-    "Inputs",
-    "MappoError",
-    "MappoWarning",
-    "Memory",
-    "Outcome",
-    "Policy",
-    "RunError",
-    "Score",
-    "Slots",
-    "TimeStep",
-    "Trainer",
-    "UsageError",
-    "View",
-    "evaluate",
-    "export_onnx",
-    "flatten",
-]
+
+if TYPE_CHECKING:  # `as` marks a name as exported
+    from mappo.algorithm.passes import ActorPass as ActorPass
+    from mappo.algorithm.passes import CriticPass as CriticPass
+    from mappo.callbacks import Callback as Callback
+    from mappo.config import Config as Config
+    from mappo.errors import MappoError as MappoError
+    from mappo.errors import MappoWarning as MappoWarning
+    from mappo.errors import RunError as RunError
+    from mappo.errors import UsageError as UsageError
+    from mappo.inference.evaluation import Evaluation as Evaluation
+    from mappo.inference.evaluation import Score as Score
+    from mappo.inference.evaluation import evaluate as evaluate
+    from mappo.inference.export import export_onnx as export_onnx
+    from mappo.models.inputs import ActorSpec as ActorSpec
+    from mappo.models.inputs import CriticInputs as CriticInputs
+    from mappo.models.inputs import CriticSpec as CriticSpec
+    from mappo.models.inputs import Inputs as Inputs
+    from mappo.models.memory import Memory as Memory
+    from mappo.policy import Policy as Policy
+    from mappo.spaces import flatten as flatten
+    from mappo.spec import BatchedEnv as BatchedEnv
+    from mappo.spec import EnvSpec as EnvSpec
+    from mappo.spec import GroupSpec as GroupSpec
+    from mappo.spec import Outcome as Outcome
+    from mappo.spec import Slots as Slots
+    from mappo.spec import TimeStep as TimeStep
+    from mappo.spec import View as View
+    from mappo.trainer import Trainer as Trainer
 
 _MODULES = {
     "algorithm.passes": ("ActorPass", "CriticPass"),
@@ -65,6 +51,10 @@ _MODULES = {
     "spec": ("BatchedEnv", "EnvSpec", "GroupSpec", "Outcome", "Slots", "TimeStep", "View"),
     "trainer": ("Trainer",),
 }
+_NAMES = sorted(name for names in _MODULES.values() for name in names)
+
+if not TYPE_CHECKING:  # a type checker cannot compute this, and reads the imports above instead
+    __all__ = _NAMES
 
 
 def __getattr__(name: str) -> Any:
@@ -75,4 +65,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_NAMES, "__version__"]
