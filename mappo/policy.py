@@ -32,7 +32,7 @@ class Policy:
         self.groups = {name: policy.group for name, policy in policies.items()}
         self.device = next(iter(policies.values())).codec.starts.device
         self._code = dict(code)
-        self._homes = {str(a): name for name, group in self.groups.items() for a in group.agents}
+        self._group_names = {str(a): name for name, g in self.groups.items() for a in g.agents}
         self._generator = torch.Generator(self.device)
         self._generator.seed()
         self._states: dict[AgentID, ActorState] = {}  # of `act`, each [1, 1, ...]
@@ -103,7 +103,7 @@ class Policy:
             )
         members: dict[str, list[AgentID]] = {}
         for agent in observations:
-            members.setdefault(self._home(agent), []).append(agent)
+            members.setdefault(self._group_of(agent), []).append(agent)
         actions: dict[Any, Any] = {}
         states: dict[AgentID, ActorState] = {}
         for name, agents in members.items():
@@ -159,9 +159,9 @@ class Policy:
     def actor_for(self, group: GroupSpec) -> SlotMapping:
         """The actor that can play for a group of some environment."""
         fitting = [name for name, own in self.groups.items() if difference(own, group) is None]
-        homes = {self._homes.get(str(agent), "") for agent in group.agents} & set(fitting)
+        by_name = {self._group_names.get(str(agent), "") for agent in group.agents} & set(fitting)
         alike = {k for k in fitting if stem(self.groups[k].agents[0]) == stem(group.agents[0])}
-        names = list(homes or alike or fitting)
+        names = list(by_name or alike or fitting)
         if len(names) == 1:
             return SlotMapping(self.modules[names[0]], group.agents)
         if names:
@@ -169,23 +169,23 @@ class Policy:
                 f"The policy's groups {listing(sorted(names))} could all play for "
                 f"{listing(group.agents)}. Set `groups` as in the run that trained it."
             )
-        home = self._homes.get(str(group.agents[0]), next(iter(self.groups)))
+        closest = self._group_names.get(str(group.agents[0]), next(iter(self.groups)))
         raise UsageError(
             f"The policy cannot play for {listing(group.agents)}: from training to here, "
-            f"{difference(self.groups[home], group)}. Use an environment with the same spaces, "
+            f"{difference(self.groups[closest], group)}. Use an environment with the same spaces, "
             f"or name another player, as in fixed.{group.agents[0]}=random."
         )
 
     seating = actor_for  # its name in the first release
 
-    def _home(self, agent: AgentID) -> str:
+    def _group_of(self, agent: AgentID) -> str:
         """An agent's group: the one it trained in, or else the one whose agents have its stem."""
-        if str(agent) in self._homes:
-            return self._homes[str(agent)]
+        if str(agent) in self._group_names:
+            return self._group_names[str(agent)]
         alike = [k for k, group in self.groups.items() if stem(agent) in map(stem, group.agents)]
         if len(alike) != 1:
             raise UsageError(
-                f"No actor for agent {agent!r}. The policy plays for {listing(self._homes)}; "
+                f"No actor for agent {agent!r}. The policy plays for {listing(self._group_names)}; "
                 "leave out the others, such as those that were fixed in training."
             )
         return alike[0]

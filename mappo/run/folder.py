@@ -6,7 +6,6 @@ import platform
 import re
 import subprocess
 from importlib import metadata
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -94,13 +93,13 @@ def _next_free(name: str) -> Path:
     runs, name = Path("runs"), re.sub(r"[^\w.-]+", "_", name).strip("._")[:100] or "run"
     runs.mkdir(exist_ok=True)
     found = (re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name) for path in runs.iterdir())
-    for number in count(max((int(match[1]) for match in found if match), default=0) + 1):
+    number = max((int(match[1]) for match in found if match), default=0) + 1
+    while True:
         try:
             (runs / f"{name}-{number}").mkdir()
+            return runs / f"{name}-{number}"
         except FileExistsError:  # another trainer was quicker
-            continue
-        break
-    return runs / f"{name}-{number}"
+            number += 1
 
 
 def _earlier(file: Path, versions: dict[str, str | None]) -> list[object]:

@@ -12,8 +12,6 @@ from mappo.studies.preflight import Needs
 from mappo.studies.scores import Scoring, read_score
 from mappo.studies.sweep import Sweep
 
-LOG = "log.txt"
-
 
 @dataclass(frozen=True)
 class Job:
@@ -28,7 +26,7 @@ class Job:
 
     @property
     def log(self) -> Path:
-        return self.folder / LOG
+        return self.folder / "log.txt"
 
 
 @dataclass(frozen=True)

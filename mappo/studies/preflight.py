@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from mappo.config import Config
 from mappo.config.keys import ModelConfig
@@ -34,13 +35,13 @@ class Needs:
 
 def check(variant: Variant, scoring: Sequence[str]) -> Needs:
     """`scoring` are the overrides for the evaluation after training."""
-    read_changes(scoring)
+    changes = read_changes(scoring)
     gpu = resolve_device(variant.config.device).type == "cuda"
     try:
         with warnings.catch_warnings(), threads.torch_threads(1):
             warnings.simplefilter("ignore")  # each run gives them again, in its log
             parts = _built(variant.config, gpu)
-            batched = _check_scoring(parts, scoring) if scoring else parts.source.batched
+            batched = _check_scoring(parts, changes) if scoring else parts.source.batched
     except UsageError as error:
         raise UsageError(f"With {variant.label}: {error}" if variant.label else error) from None
     except Exception:  # a fault in the environment fails its own runs, and not the others
@@ -57,21 +58,18 @@ def _built(config: Config, gpu: bool) -> RunParts:
     return build_parts(config, None, OwnModels())
 
 
-def _check_scoring(parts: RunParts, scoring: Sequence[str]) -> bool:
-    """Seat the untrained policy as `mappo eval` will. Says whether that is in a tensor task."""
+def _check_scoring(parts: RunParts, changes: dict[str, Any]) -> bool:
+    """Set up the untrained policy as `mappo eval` will. True if it plays in a tensor task."""
     policy = Policy({name: parts.networks.players[name] for name in parts.networks.trained}, {})
-    changes = read_changes(scoring)
     try:
         resolve_device(changes.get("device", "cpu"))
         with TemporaryDirectory() as run:
             Path(run, CONFIG).write_text(parts.plan.config.to_yaml(), "utf-8")
-            lineup = set_up(Path(run), policy.groups, changes | {"device": "cpu"}, None, True)
-        fixed_players(
-            lineup.spec, lineup.fixed, ModelConfig(), lineup.device, parts.plan.config.trust
-        )
-        for name, group in lineup.spec.groups.items():
-            if name not in lineup.fixed:
-                policy.seating(group)
+            setup = set_up(Path(run), policy.groups, changes | {"device": "cpu"}, None, True)
+        fixed_players(setup.spec, setup.fixed, ModelConfig(), setup.device, parts.plan.config.trust)
+        for name, group in setup.spec.groups.items():
+            if name not in setup.fixed:
+                policy.actor_for(group)
     except UsageError as error:
         raise UsageError(f"--eval: {error}") from None
-    return lineup.source.batched
+    return setup.source.batched

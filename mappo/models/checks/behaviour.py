@@ -26,8 +26,7 @@ from mappo.models.networks import Networks, OwnModels
 from mappo.models.players import GroupPolicy, Player, initial_memory
 from mappo.trees import Tree, path_name, tree_items, tree_map
 
-Run = Callable[[Any, Tree], tuple[Tensor, Tree]]  # inputs and memory to [T, B, ...] and memory
-CPU = torch.device("cpu")
+ModelCall = Callable[[Any, Tree], tuple[Tensor, Tree]]  # gives outputs [T, B, ...] and memory
 
 
 @torch.no_grad()
@@ -38,7 +37,7 @@ def check_models(networks: Networks, own: OwnModels) -> None:
     axes = distinct_axes(taken.union(*(sizes_in(p.group.observation_space) for p in players)))
     rng = np.random.default_rng(0)
     one, other = (example_inputs(networks, axes, rng) for _ in range(2))
-    networks = _revealing(networks)
+    networks = _with_zero_layers_filled(networks)
     if own.actor is not None or own.encoder is not None:
         for name in networks.trained:
             inputs = [replace(x.groups[name], action=None) for x in (one, other)]
@@ -62,8 +61,8 @@ def example_inputs(
     return CriticInputs(groups, first, state, networks.state(state, ~first))
 
 
-def _revealing(networks: Networks) -> Networks:
-    """A copy with noise for any layer of zeros, behind which every mistake would look alike."""
+def _with_zero_layers_filled(networks: Networks) -> Networks:
+    """A copy with noise in each layer of zeros, since such a layer would hide every mistake."""
     copy = expendable(networks)
     for weight in copy.parameters() if copy is not networks else ():
         if weight.ndim > 1 and not weight.any():
@@ -108,9 +107,7 @@ def _check_actor(policy: GroupPolicy, name: str, encoder: bool, one: Inputs, oth
         expect(who, outputs, given, policy.codec.width)
         return outputs, moved
 
-    with explained(f"{who} was asked for initial_memory({axes[1]})"):
-        memory = initial_memory(policy.actor, axes[1], CPU)
-    _expect_memory(who, memory, axes[1:], "[B, A, ...]")
+    memory = _checked_memory(who, policy.actor, axes[1:], "[B, A, ...]")
     _check_behaviour(who, run, one, other, memory)
     if not encoder:
         expect_gradient(who, policy.actor, lambda: run(one, memory)[0])
@@ -122,7 +119,7 @@ def _check_actor(policy: GroupPolicy, name: str, encoder: bool, one: Inputs, oth
     # Agents act one by one once deployed, so their rows must not mix either.
     mixed = tree_map(lambda a, b: torch.cat([a[:, :, :1], b[:, :, 1:]], 2), one, other)
     plain, moved = run(one, memory)[0], run(mixed, memory)[0]
-    if _steady(run, one, memory) and _differs(plain[:, :, 0], moved[:, :, 0]):
+    if _is_deterministic(run, one, memory) and _differs(plain[:, :, 0], moved[:, :, 0]):
         # With as many outputs as agents, the shape alone cannot show this mistake.
         if axes[2] == policy.codec.width and not _differs(plain[..., 0], moved[..., 0]):
             raise UsageError(
@@ -156,13 +153,10 @@ def _check_critic(networks: Networks, one: CriticInputs, other: CriticInputs) ->
             expect(f"{who}, for group {name!r},", values[name], axes, None)
         return torch.cat([values[name] for name in trained], 2), moved
 
-    batch = one.first.shape[1]
-    with explained(f"{who} was asked for initial_memory({batch})"):
-        memory = initial_memory(networks.critic, batch, CPU)
-    _expect_memory(who, memory, (batch,), "[B, ...]")
+    memory = _checked_memory(who, networks.critic, (one.first.shape[1],), "[B, ...]")
     _check_behaviour(who, run, one, other, memory)
     expect_gradient(who, networks.critic, lambda: run(one, memory)[0])
-    if networks.sees_actions and _steady(run, one, memory):
+    if networks.sees_actions and _is_deterministic(run, one, memory):
         group = one.groups[trained[0]]
         assert group.action is not None
         action = torch.cat([group.action[:, :, :1] + 1, group.action[:, :, 1:]], 2)
@@ -174,7 +168,7 @@ def _check_critic(networks: Networks, one: CriticInputs, other: CriticInputs) ->
             )
 
 
-def _check_behaviour(who: str, run: Run, one: Any, other: Any, memory: Tree) -> None:
+def _check_behaviour(who: str, run: ModelCall, one: Any, other: Any, memory: Tree) -> None:
     def changed(index: Any) -> Any:
         def swap(mine: Tensor, theirs: Tensor) -> Tensor:
             mine = mine.clone()
@@ -188,7 +182,7 @@ def _check_behaviour(who: str, run: Run, one: Any, other: Any, memory: Tree) -> 
     for t in range(len(whole)):
         outputs, carried = run(tree_map(lambda x, t=t: x[t : t + 1], one), carried)
         stepwise.append(outputs)
-    if not _steady(run, one, memory):
+    if not _is_deterministic(run, one, memory):
         _warn(f"{who} gives different outputs for the same input. Remove its dropout or noise.")
     elif _differs(whole[:, 0], run(changed((slice(None), slice(1, None))), memory)[0][:, 0]):
         _warn(
@@ -243,16 +237,20 @@ def _pair(who: str, result: Any, memory: Tree) -> tuple[Any, Tree]:
     return outputs, moved
 
 
-def _expect_memory(who: str, memory: Tree, axes: tuple[int, ...], layout: str) -> None:
+def _checked_memory(who: str, model: nn.Module, axes: tuple[int, ...], layout: str) -> Tree:
+    """The model's initial memory, whose leading axes must be `axes`."""
+    with explained(f"{who} was asked for initial_memory({axes[0]})"):
+        memory = initial_memory(model, axes[0], torch.device("cpu"))
     for _, leaf in tree_items(memory):
         if tuple(leaf.shape[: len(axes)]) != axes:
             raise UsageError(
                 f"{who}: initial_memory({axes[0]}) gave {list(leaf.shape)}. Give {layout}, which "
                 f"here starts with {list(axes)}."
             )
+    return memory
 
 
-def _steady(run: Run, inputs: Any, memory: Tree) -> bool:
+def _is_deterministic(run: ModelCall, inputs: Any, memory: Tree) -> bool:
     return not _differs(run(inputs, memory)[0], run(inputs, memory)[0])
 
 
