@@ -143,7 +143,7 @@ def _check_critic(networks: Networks, one: CriticInputs, other: CriticInputs) ->
         if isinstance(values, Tensor) and len(trained) == 1:
             values = {trained[0]: values}
         if not isinstance(values, dict) or not set(trained) <= set(values):
-            got = f"config {list(values)}" if isinstance(values, dict) else type(values).__name__
+            got = f"keys {list(values)}" if isinstance(values, dict) else type(values).__name__
             raise UsageError(
                 f"{who} returned {got}. Return a dict with one [T, B, A] tensor for each of the "
                 f"groups {list(trained)}."
