@@ -25,7 +25,7 @@ from mappo.spaces import Leaf
 from mappo.spec import EnvSpec, GroupSpec
 from mappo.system.ranks import Ranks
 
-OURS = ("mappo.algorithm.", "mappo.models.", "mappo.adapters.wrappers", "mappo_envs.")
+OURS = ("mappo.algorithm.", "mappo.models.", "mappo.adapters.wrappers", "mappo.spec", "mappo_envs.")
 _VALUES = (
     *(NoneType, slice, int, float, str, np.generic, torch.device, torch.dtype, torch.Generator),
     *(Leaf, GroupSpec, EnvSpec, ActorSpec, CriticSpec, Ranks, Replay, Space, BaseModel),

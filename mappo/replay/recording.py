@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import nan
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -71,7 +72,7 @@ class Recording(TorchDispatchMode):
     def identify(self, x: Any, new: bool = False) -> Any:
         """The id of a tensor's window. Anything else is returned as it is."""
         if not isinstance(x, Tensor):
-            return x
+            return nan if x != x else x  # always the one NaN, so that two recordings can be equal
         storage = x.untyped_storage()
         known, buffer = self._buffers.get(id(storage), (None, 0))
         if known is None or known() is not storage:

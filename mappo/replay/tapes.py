@@ -157,7 +157,8 @@ class Taped:
             finally:
                 owner.recording = False
         recording.finish(result)
-        if caches := {k for k, x in self._attributes().items() if x is not before.get(k, self)}:
+        caches = {k for k, x in self._attributes().items() if x is not before.get(k, self)}
+        if caches - owner.caches:
             owner.caches |= caches  # the check finds out if they matter
             self.dependencies = dependencies(
                 self._method, self._parts, owner.own_code, owner.caches
