@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from math import nan
 from typing import Any
 
 import torch
@@ -21,6 +20,8 @@ from mappo.algorithm.teams import Teams
 from mappo.config.keys import PPOConfig
 from mappo.models.networks import Networks
 from mappo.system.ranks import ALONE, Ranks
+
+ENOUGH_EPOCHS = 4  # the last of so many starts after three quarters of the update
 
 
 class Learner:
@@ -62,9 +63,11 @@ class Learner:
         with torch.enable_grad(), tensor_cores(self.tf32):
             metrics |= self.train(batch, rates)
             if self.config.kl_penalty or self.config.lr_kl:
-                metrics |= self.adapt_to_kl(batch)
+                metrics |= self.adapt_to_kl(batch, metrics)
         # Until here the models had to see the observations exactly as they did when acting.
-        self.networks.learn_statistics(rollout.inputs, self.ranks)
+        replay = self.replay if self.ranks.size == 1 else AS_WRITTEN  # no tape talks to other ranks
+        learn_statistics = replay(self.networks.learn_statistics, *self.networks.featurizers())
+        learn_statistics(rollout.inputs, self.ranks)
         return metrics | {"optimizer_steps": self.critic.optimizer.steps}
 
     def train(self, batch: Batch, rates: Rates) -> dict[str, Tensor]:
@@ -99,22 +102,14 @@ class Learner:
                         break
         return metrics or means(sums, self.ranks)
 
-    def adapt_to_kl(self, batch: Batch) -> dict[str, Tensor]:
-        """Measure how far the update moved each policy, and adapt its rate or its penalty."""
-        measure = {name: self.replay(x.measure_kl, x.model) for name, x in self.actors.items()}
-        order = torch.arange(self.chunking.chunks, device=self.generator.device)
-        with self.replay.jobs(measure.values()) as jobs:
-            sums = jobs.run(
-                partial(measure[name], batch.actors[name], block)
-                for blocks in self.chunking.deal(order, jobs.shares)
-                for block in blocks
-                for name in self.actors
-            )
-            metrics = means(sums, self.ranks, empty=nan)
+    def adapt_to_kl(self, batch: Batch, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Adapt each actor's rate or penalty to how far the update moved its policy."""
+        # An epoch measures the KL before its steps, which tells too little unless many came first.
+        again = self.config.epochs < ENOUGH_EPOCHS or self.config.target_kl is not None
+        adapted = self._measure_kl(batch) if again else {}
         for name, actor in self.actors.items():
-            kl = metrics[f"update_kl/{name}"]
-            metrics |= actor.adapt(kl) | {f"update_kl/{name}": kl.nan_to_num()}
-        return metrics
+            adapted |= actor.adapt(adapted.get(f"update_kl/{name}", metrics[f"kl/{name}"]))
+        return adapted
 
     def follow_models(self, rollout: Rollout) -> None:
         """Take up whatever was replaced, added, frozen or thawed since the last update."""
@@ -134,6 +129,12 @@ class Learner:
             "kl_weights": {name: actor.kl_weight for name, actor in self.actors.items()},
             "lr_shares": {name: actor.lr_share for name, actor in self.actors.items()},
         }
+
+    def _measure_kl(self, batch: Batch) -> dict[str, Tensor]:
+        measure = {name: self.replay(x.measure_kl, x.model) for name, x in self.actors.items()}
+        order = torch.arange(self.chunking.chunks, device=self.generator.device)
+        blocks = [block for minibatch in self.chunking.deal(order) for block in minibatch]
+        return means((measure[k](batch.actors[k], x) for k in measure for x in blocks), self.ranks)
 
     def _within_target_kl(
         self, metrics: dict[str, Tensor], target: float

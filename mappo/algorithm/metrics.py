@@ -17,8 +17,8 @@ def masked_sums(metrics: dict[str, Tensor], weight: Tensor) -> Sums:
     return {tuple(metrics): torch.stack([*columns, torch.ones_like(weight)]) @ weight}
 
 
-def means(all_sums: Iterable[Sums], ranks: Ranks, empty: float = 0.0) -> dict[str, Tensor]:
-    """Each metric's mean over all ranks, or `empty` if it had no rows."""
+def means(all_sums: Iterable[Sums], ranks: Ranks) -> dict[str, Tensor]:
+    """Each metric's mean over all ranks, or 0 if it had no rows."""
     parts: dict[tuple[str, ...], list[Tensor]] = {}
     for sums in all_sums:
         for names, x in sums.items():
@@ -26,6 +26,5 @@ def means(all_sums: Iterable[Sums], ranks: Ranks, empty: float = 0.0) -> dict[st
     totals = ranks.sum(torch.cat([torch.stack(xs).sum(0) for xs in parts.values()]))
     found: dict[str, Tensor] = {}
     for names, total in zip(parts, totals.split([len(x) + 1 for x in parts]), strict=True):
-        count = total[-1]
-        found.update(zip(names, torch.where(count > 0, total[:-1] / count, empty), strict=True))
+        found.update(zip(names, total[:-1] / total[-1].clamp(min=1), strict=True))
     return found

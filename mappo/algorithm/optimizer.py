@@ -88,14 +88,18 @@ class Optimizer:
         self.square.lerp_(gradient * gradient, (1 - BETA_2) * moving)
         for moment in (self.mean, self.square):
             torch.hardshrink(moment, NEGLIGIBLE, out=moment)
-        mean = self.mean / self._per_entry(1 - BETA_1**counts)
-        adam = mean / ((self.square / self._per_entry(1 - BETA_2**counts)).sqrt() + self.eps)
+        adam = self.mean / ((self.square / self._per_entry(1 - BETA_2**counts)).sqrt() + self.eps)
 
-        each = zip(self.parameters, self._split(mean), self._split(adam), moves * lr, strict=True)
-        for parameter, momentum, direction, rate in each:
-            size = 1.0
+        rates = moves * lr
+        adam_rates = rates / (1 - BETA_1**counts)
+        each = zip(self.parameters, self._split(self.mean), self._split(adam), strict=True)
+        for i, (parameter, momentum, direction) in enumerate(each):
+            rate, size = adam_rates[i], 1.0
             if self.hidden_weights and parameter in self.hidden_weights:
-                direction, size = muon.direction(momentum.view(len(parameter), -1))
+                rate, (direction, size) = (
+                    rates[i],
+                    muon.direction(momentum.view(len(parameter), -1)),
+                )
             parameter.addcmul_(direction.reshape(parameter.shape), rate, value=-size)
         return torch.stack([norm, torch.ones_like(norm)])
 

@@ -112,8 +112,8 @@ class ActorLearner:
         return masked_sums({f"update_kl/{self.group}": kl}, weight)
 
     def adapt(self, kl: Tensor) -> dict[str, Tensor]:
-        """Set what follows the KL for the next update. `kl` is NaN if the group never acted."""
-        config, metrics, idle = self.config, {}, kl.isnan()
+        """Set what follows the KL for the next update. It is 0 if the group never acted."""
+        config, metrics, idle = self.config, {}, kl == 0
         if config.kl_penalty:
             weight = losses.adapt_kl_penalty(self.kl_weight, kl, config.kl_penalty_target)
             self.kl_weight.copy_(torch.where(idle, self.kl_weight, weight))

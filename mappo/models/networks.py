@@ -114,6 +114,11 @@ class Networks(nn.Module):
         for name in self.trained:
             self.players[name].autocast = True
 
+    def featurizers(self) -> list[Featurizer]:
+        return [self.players[name].featurizer for name in self.players] + [
+            *filter(None, [self.state])
+        ]
+
     def learn_statistics(self, inputs: CriticInputs, ranks: Ranks) -> None:
         for name, group in inputs.groups.items():
             self.players[name].featurizer.update(group.observation, group.observed, ranks)

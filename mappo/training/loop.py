@@ -135,7 +135,8 @@ class Loop:
         rates = scheduled(self.config.ppo, self.env_steps / horizon)
         tree_map(Tensor.fill_, self._rates, rates)
         self._agree_on_models()
-        self.learner.follow_models(rollout)  # which cannot be part of a CUDA graph
+        if self._replay_update is not AS_WRITTEN:
+            self.learner.follow_models(rollout)  # which cannot be part of a CUDA graph
         tensors = self._replay_update(self.learner.update, networks)(rollout, self._rates)
 
         metrics = self._read_and_check(tensors, sums)
