@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import peers
+from benchmarks import fast_paths, peers
 from benchmarks.workloads import SUITES, WORKLOADS
 
 from mappo.cli.terminal import complain, say, table
@@ -29,6 +29,7 @@ COLUMNS = {
     "warm_up_seconds": ("warm-up s", "{:.1f}"),
     "peak_mib": ("peak MiB", "{:,.0f}"),
     "run_mib": ("run MiB", "{:,.0f}"),
+    "slowdown": ("late / early", "{:.2f}"),
 }
 
 
@@ -40,6 +41,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4, help="least time for each repeat")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--without", nargs="+", default=[], choices=fast_paths.NAMES)
     parser.add_argument("--peers", action="store_true", help="also run BenchMARL and RLlib")
     parser.add_argument("--peer-folder", type=Path, default=Path(".venv/peers"))
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every repeat")
@@ -53,7 +55,11 @@ def main() -> int:
     workloads = dict.fromkeys(w for name in wanted for w in SUITES.get(name, [name]))
 
     measure = [sys.executable, "-m", "benchmarks.measure"]
-    commands = {w: [*measure, w, flags.device, str(flags.seconds), *flags.set] for w in workloads}
+    commands = {
+        f"{w} without {off}" if off else w: [*measure, w, flags.device, str(flags.seconds), off, *flags.set]
+        for w in workloads
+        for off in ("", *flags.without)
+    }
     if flags.peers:
         commands |= peers.commands(workloads, flags.peer_folder.resolve(), flags.device)
     repeats: dict[str, list[dict[str, Any]]] = {name: [] for name in commands}

@@ -1,4 +1,4 @@
-"""One repeat of one workload, as a line of JSON: NAME DEVICE SECONDS [key=value ...]."""
+"""One repeat of one workload, as a line of JSON: NAME DEVICE SECONDS WITHOUT [key=value ...]."""
 
 import json
 import multiprocessing
@@ -10,11 +10,12 @@ from time import perf_counter
 
 import psutil
 
+from benchmarks.fast_paths import switch_off
 from benchmarks.workloads import WORKLOADS
 from mappo.cli.process import keep_freed_memory, spin_briefly
 
 
-def train(name: str, device: str, seconds: float, overrides: list[str]) -> dict[str, float]:
+def train(name: str, device: str, seconds: float, without: str, overrides: list[str]) -> dict[str, float]:
     """Whole updates of the real trainer, its logging included. The first two are the warm-up."""
     import torch
 
@@ -27,6 +28,7 @@ def train(name: str, device: str, seconds: float, overrides: list[str]) -> dict[
         settings = [f"device={device}", f"run_dir={folder}", "seed=0", "steps=1e12", *overrides]
         began = perf_counter()
         with Trainer(Config.load(*preset, *words, *settings)) as trainer:
+            switch_off(without, trainer)
             trainer.step()
             trainer.step()
             warm_up, before = perf_counter() - began, trainer.env_steps
@@ -51,6 +53,21 @@ def train(name: str, device: str, seconds: float, overrides: list[str]) -> dict[
         rate = median(rates + matmul_rates(device))
         found |= {"matmul_gflops": rate / 1e9, "share": speed * workload.mflop * 1e6 / rate}
     return found
+
+
+def long_run(device: str, overrides: list[str]) -> dict[str, float]:
+    """A trainer at 20,000 optimiser steps and one at 200 take turns, so both meet the same noise."""
+    from mappo import Config, Trainer
+
+    config = Config.load(*WORKLOADS["LONG"].words.split(), f"device={device}", "seed=0", *overrides)
+    old, young = (Trainer(config).loop for _ in range(2))
+    for loop, steps in ((old, 20_000), (young, 200)):
+        while loop.step()["optimizer_steps"] < steps:
+            pass
+    pairs = [(old.step(), young.step()) for _ in range(15)]
+    seconds = median(late["time/collect"] + late["time/update"] for late, _ in pairs)
+    slowdown = median(late["time/update"] / early["time/update"] for late, early in pairs)
+    return {"steps_per_second": old.steps_per_update / seconds, "slowdown": slowdown}
 
 
 def matmul_rates(device: str) -> list[float]:
@@ -84,14 +101,17 @@ def step_mpe2(seconds: float) -> float:
     return steps / (perf_counter() - began)
 
 
-def main(name: str, device: str, seconds: str, *overrides: str) -> None:
+def main(name: str, device: str, seconds: str, without: str, *overrides: str) -> None:
     if name == "MPE2-ALONE":
         with multiprocessing.Pool(2) as pool:
             found = {"steps_per_second": sum(pool.map(step_mpe2, [float(seconds)] * 2, 1))}
     else:
         spin_briefly()  # as the command line does
         keep_freed_memory()
-        found = train(name, device, float(seconds), list(overrides))
+        if name == "LONG":
+            found = long_run(device, list(overrides))
+        else:
+            found = train(name, device, float(seconds), without, list(overrides))
     print(json.dumps(found))
 
 

@@ -1,4 +1,4 @@
-"""What a user might bring: a plain encoder, and a task with a deeply nested observation."""
+"""What a user might bring: a plain encoder or actor, and a task with a deeply nested observation."""
 
 import numpy as np
 import torch
@@ -15,6 +15,16 @@ NESTED = Tuple([Dict(a=Discrete(13), b=Tuple([INNER, INNER]), c=Discrete(7))] * 
 
 def plain_encoder(space: Box) -> nn.Module:
     return nn.Sequential(nn.Linear(space.shape[0], 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU())
+
+
+class PlainActor(nn.Module):
+    def __init__(self, spec: mappo.ActorSpec) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(spec.features, 64), nn.Linear(64, 64)
+        self.head = nn.Linear(64, spec.outputs)
+
+    def forward(self, inputs: mappo.Inputs, memory: None) -> torch.Tensor:
+        return self.head(self.second(self.first(inputs.features).relu()).relu())
 
 
 class Still:

@@ -21,6 +21,9 @@ WORKLOADS = {
     "MLP": Workload(PAPER, 1.52),
     "GRU": Workload(f"{PAPER} model.memory=gru model.memory_size=64 model.chunk=25", 7.61),
     "ENCODER": Workload(f"{PAPER} model.encoder={OWN}:plain_encoder", 1.52),
+    "ACTOR": Workload(f"{PAPER} model.actor={OWN}:PlainActor replay=all", 1.52),
+    "DEFAULTS": Workload("env.id=mappo/spread"),
+    "LONG": Workload("env.id=mappo/spread rollout.envs=16 rollout.length=25"),
     "PYTHON": Workload(f"{PAPER} env.id=mpe/simple_spread-v4 rollout.workers=2"),
     "PYTHON-0": Workload(f"{PAPER} env.id=mpe/simple_spread-v4 rollout.workers=0"),
     "MPE2-ALONE": Workload(""),  # two processes that only step mpe2
@@ -35,7 +38,7 @@ WORKLOADS = {
     "FLAT": Workload(f"env.id={OWN}:Still env.kwargs.nested=false"),
 }
 SUITES = {
-    "core": ["MLP", "GRU", "ENCODER"],
+    "core": ["MLP", "GRU", "ENCODER", "ACTOR", "DEFAULTS"],
     "workers": ["PYTHON", "PYTHON-0", "MPE2-ALONE"],
     "scale": ["AGENTS-40", "AGENTS-400", "BASE", "ENVS-X10", "LENGTH-X10"],
     "spaces": ["NESTED", "FLAT"],
