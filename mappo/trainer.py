@@ -27,9 +27,8 @@ from mappo.run.progress import ProgressView
 from mappo.run.recorder import Recorder
 from mappo.run.resume import Origin, reopen
 from mappo.system import signals
-from mappo.system.randomness import GLOBAL_STREAMS
 from mappo.system.ranks import Ranks
-from mappo.system.threads import torch_threads
+from mappo.system.torch_state import GLOBAL_STREAMS, torch_threads
 from mappo.training import restore
 from mappo.training.build import build_parts
 from mappo.training.loop import Loop

@@ -56,7 +56,14 @@ def main() -> int:
 
     measure = [sys.executable, "-m", "benchmarks.measure"]
     commands = {
-        f"{w} without {off}" if off else w: [*measure, w, flags.device, str(flags.seconds), off, *flags.set]
+        f"{w} without {off}" if off else w: [
+            *measure,
+            w,
+            flags.device,
+            str(flags.seconds),
+            off,
+            *flags.set,
+        ]
         for w in workloads
         for off in ("", *flags.without)
     }

@@ -68,6 +68,7 @@ def test_any_space_trains_and_every_action_is_inside_it(space, memory):
         assert space.contains(trainer.policy.act({"agent_0": space.sample()})["agent_0"])
 
 
+@pytest.mark.tapes
 @settings(max_examples=10)
 @given(spaces, st.sampled_from(["none", "gru"]))
 def test_any_space_trains_to_the_same_bits_from_tapes(space, memory):

@@ -127,7 +127,7 @@ def test_evaluation_picks_the_best_and_its_videos_survive_a_resume():
     Trainer.resume("run", steps(8)).train(progress=False)
     scores = {r["env_steps"]: r["eval/return/agent"] for r in rows() if "eval/episodes" in r}
     assert list(scores) == [6 * UPDATE, 7 * UPDATE, 8 * UPDATE]
-    assert (best().env_steps, best().best) == max(scores.items(), key=lambda item: item[1])
+    assert (best().env_steps, best().best) == max(scores.items(), key=lambda item: item[::-1])
     videos = events().Images("eval/video")
     assert [video.step for video in videos] == list(scores)
     assert Image.open(BytesIO(videos[0].encoded_image_string)).n_frames > 1

@@ -28,7 +28,7 @@ from mappo.models.slot_mapping import SlotMapping
 from mappo.policy import Policy
 from mappo.run.files import write_atomically
 from mappo.spec import EnvSpec
-from mappo.system.randomness import borrowed_torch_stream
+from mappo.system.torch_state import borrowed_torch_stream
 
 LONGEST_EPISODE = 100_000
 MOST_FRAMES = 1000

@@ -17,7 +17,7 @@ from mappo.run import checkpoints
 from mappo.run.folder import CONFIG, RECORD
 from mappo.run.trust import require_trust
 from mappo.spec import EnvSpec, GroupSpec
-from mappo.training.plan import resolve_device
+from mappo.system.devices import resolve_device
 
 CHANGEABLE = ("env", "fixed", "groups", "device")
 BY_THE_POLICY = "null"  # as a value under `fixed`

@@ -20,11 +20,13 @@ def cpu_replay(config: Config, networks: Networks, chunking: Chunking, threads: 
     if problem := tape_problem():
         warnings.warn(f"Training is not replayed, and so slower: {problem}.", RuntimeWarning, 2)
         return AS_WRITTEN
+    from mappo.replay.tapes import Tapes
     from mappo.replay.threads import CpuReplay
 
+    tapes = Tapes(config.replay == "all", config.steps / (chunking.envs * chunking.length))
     agents = max(len(networks.players[name].group.agents) for name in networks.trained)
     rows = chunking.minibatch_chunks * agents
-    return CpuReplay(config.replay == "all", threads, len(networks.trained) + 1, rows)
+    return CpuReplay(tapes, threads, len(networks.trained) + 1, rows)
 
 
 def describe(config: Config, networks: Networks) -> list[str]:
@@ -41,8 +43,8 @@ def describe(config: Config, networks: Networks) -> list[str]:
         except NotReplayable as why:
             verdict = f"as written, since {why}"
         verdicts.setdefault(verdict, []).append(part)
-    if device.type != "cpu" and len(verdicts) > 1:  # one graph holds all the models
-        del verdicts[min(verdicts, key=lambda verdict: verdict.startswith("as"))]
+    if device.type != "cpu" and len(verdicts) > 1:  # one graph holds all the models, or none
+        verdicts.pop("from CUDA graphs", None)
     return [
         f"{', '.join(parts[:4])}{f' and {len(parts) - 4} more' * (len(parts) > 4)}: {verdict}"
         for verdict, parts in verdicts.items()

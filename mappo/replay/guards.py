@@ -30,6 +30,7 @@ _VALUES = (
     *(NoneType, slice, int, float, str, np.generic, torch.device, torch.dtype, torch.Generator),
     *(Leaf, GroupSpec, EnvSpec, ActorSpec, CriticSpec, Ranks, Replay, Space, BaseModel),
 )
+_PACKAGES = ("mappo", "mappo_envs", "torch", "gymnasium", "numpy", "PIL")  # what OURS import
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
 
 
@@ -52,11 +53,12 @@ def dependencies(
     if _is_foreign(method) and not (own_code and hasattr(method, "__self__")):
         raise NotReplayable("a method is overridden")
     found, seen = list[Any]([_SOURCE.functions()]), set()
+    # The loop reaches everything, so for a method of the loop `parts` alone say what it runs.
     owner = getattr(method, "__self__", None)
     waiting: list[Any] = [*parts, None if _home(owner).startswith("mappo.training.") else owner]
     while waiting:
         x = waiting.pop()
-        if (kind := _kind(type(x))) == "value":
+        if (kind := _kind(x.__class__)) == "value":
             found.append(x)
         elif kind == "container":
             found.append(len(x))
@@ -67,7 +69,7 @@ def dependencies(
             found += (x.data_ptr(), x.shape, x.stride(), x.requires_grad)
         elif id(x) not in seen:
             seen.add(id(x))
-            found += (_Same(x), type(x))
+            found += (id(x), type(x), x if callable(x) else None)  # a function is kept alive
             attributes = _attributes(x, own_code, skipped)
             if isinstance(x, Networks) and x not in parts:  # each of its models is replayed apart
                 del attributes["_modules"]
@@ -76,8 +78,12 @@ def dependencies(
 
 
 @cache
-def _kind(cls: type) -> str:
-    kinds = {"value": _VALUES, "container": (dict, list, tuple, set), "tensor": Tensor}
+def _kind(cls: Any) -> str:
+    kinds: dict[str, Any] = {
+        "value": _VALUES,
+        "container": (dict, list, tuple, set),
+        "tensor": Tensor,
+    }
     return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
 
 
@@ -95,20 +101,8 @@ def _attributes(x: Any, own_code: bool, skipped: Collection[tuple[int, str]]) ->
         if not is_module:
             return {}
         methods = [method for method in vars(cls).values() if callable(method)]
-    parts = {
-        k: v for k, v in vars(x).items() if k not in _BOOKKEEPING and (id(x), k) not in skipped
-    }
-    return parts | {"methods": methods}
-
-
-class _Same:
-    """Equal to another that holds the very same object, whatever that object's own `==` does."""
-
-    def __init__(self, x: Any) -> None:
-        self.x = x
-
-    def __eq__(self, other: Any) -> bool:
-        return isinstance(other, _Same) and self.x is other.x
+    kept = (k for k in vars(x) if k not in _BOOKKEEPING and (id(x), k) not in skipped)
+    return {k: vars(x)[k] for k in kept} | {"methods": methods}
 
 
 class _Source:
@@ -125,7 +119,12 @@ class _Source:
             modules = [x for name, x in sys.modules.copy().items() if name.startswith(OURS)]
             classes = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
             ours = (x for x in classes if x.__module__.startswith(OURS))
-            self._owners = [*modules, *sorted(ours, key=id), *STOCK_LAYERS, nn.functional]
+            self._owners: list[Any] = [
+                *modules,
+                *sorted(ours, key=id),
+                *STOCK_LAYERS,
+                nn.functional,
+            ]
             self._live = [vars(owner).values() for owner in self._owners]
         seen = list(chain.from_iterable(self._live))
         if seen != self._seen:
@@ -153,9 +152,7 @@ def _is_foreign(x: Any) -> bool:
         return False
     package = _home(x).partition(".")[0]
     standard = package in sys.stdlib_module_names and package != "unittest"  # which makes mocks
-    return not (
-        standard or package in ("mappo", "mappo_envs", "torch", "gymnasium", "numpy", "PIL")
-    )
+    return not standard and package not in _PACKAGES
 
 
 _SOURCE = _Source()

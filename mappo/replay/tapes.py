@@ -7,10 +7,11 @@ has none of those. It calls the same kernels on the same layouts, so it gives th
 import threading
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -26,19 +27,19 @@ MOST_TAPES = 16  # of one function, which needs one for each set of shapes that 
 # Recording takes as long as dozens of plain calls. So only so many kernel calls are recorded at
 # once, per run and per function, and beyond that only the functions that are called often.
 FREE_KERNEL_CALLS, FREE_PER_TAPE, OFTEN = 8000, 3000, 200
+FEWEST_UPDATES = 5  # a shorter run records nothing at once, as the first two run the Python anyway
+_close = partial(torch.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
 _RECORDING = threading.Lock()  # torch notes in globals that a dispatch mode is on
 
 
 class Tapes:
     """The taped functions of one run."""
 
-    def __init__(self, own_code: bool) -> None:
-        self.own_code, self.free_kernel_calls = own_code, FREE_KERNEL_CALLS
-        self.scratch: dict[int, UntypedStorage] = defaultdict(
-            partial(UntypedStorage, 0)
-        )  # by thread
-        self.caches: set[tuple[int, str]] = set()  # attributes that a model sets itself
-        self.recording = False
+    def __init__(self, own_code: bool, updates: float = inf) -> None:
+        self.own_code, self.recording = own_code, False
+        self.free_kernel_calls = FREE_KERNEL_CALLS if updates >= FEWEST_UPDATES else 0
+        self.scratch = defaultdict[int, UntypedStorage](lambda: UntypedStorage(0))  # by thread
+        self.caches: set[tuple[int, str]] = set()  # attributes that the recorded code sets itself
         self._functions: dict[Callable[..., Any], Taped] = {}
 
     def taped(self, method: Callable[..., Any], parts: Sequence[object]) -> Callable[..., Any]:
@@ -52,11 +53,13 @@ class Tapes:
         taped = self._functions.get(method)
         if taped is None or (found != taped.dependencies and not taped.failed):
             taped = self._functions[method] = Taped(method, parts, found, self)
-        taped.begin_update()
+        taped.updates, taped.described = taped.updates + 1, {}
         return method if taped.failed else taped
 
 
 class Tape:
+    """One recording, for arguments of one set of shapes."""
+
     def __init__(self, recording: Recording, next_check: int) -> None:
         self.recording, self.next_check = recording, next_check
         self.playbacks: dict[int, Playback] = {}  # by thread
@@ -75,118 +78,118 @@ class Taped:
     ) -> None:
         self._method, self._parts, self.dependencies, self._owner = method, parts, found, owner
         self.updates, self.failed = 0, False
+        self.described: dict[int, Argument] = {}  # this update's arguments to jobs, by their ids
         self._tapes: dict[Hashable, Tape] = {}
         self._calls = Counter[Hashable]()
 
-    def begin_update(self) -> None:
-        self.updates += 1
-        self._known: dict[int, tuple[Any, Hashable, list[Tensor]]] = {}  # arguments, by id
-
     def __call__(self, *arguments: Any) -> Any:
-        each = [_shapes(x) for x in arguments]
-        shapes, tensors = tuple(x[0] for x in each), [y for x in each for y in x[1]]
-        try:
-            if tape := self._playable(shapes):
-                return self._playback(tape, 0)(tensors)
-        except Exception as error:
-            self._give_up(f"torch refuses the tape ({error!r:.100})")
+        shapes, tensors = _joined([_describe(x) for x in arguments])
+        if tape := self._ready(shapes, threads=1):
+            with self._trying_torch():
+                return tape.playbacks[0](tensors)
+        if shapes in self._tapes:
+            return self._check(shapes, arguments, tensors)
+
+        owner = self._owner
         self._calls[shapes] += 1
-        often = self._calls[shapes] > OFTEN
-        free = min(self._owner.free_kernel_calls, FREE_PER_TAPE) * (self._calls[shapes] == 1)
-        if not self.failed and shapes in self._tapes:
-            return self._check(self._tapes[shapes], arguments)
-        if self.failed or len(self._tapes) >= MOST_TAPES or not (often or free > 0):
+        free = min(owner.free_kernel_calls, FREE_PER_TAPE) if self._calls[shapes] == 1 else 0
+        most_calls = inf if self._calls[shapes] > OFTEN else free
+        if self.failed or most_calls <= 0 or len(self._tapes) >= MOST_TAPES:
             return copies(self._method(*arguments))
-        recording, result = self._record(arguments, inf if often else free)
-        self._owner.free_kernel_calls -= free if recording.too_long else len(recording.calls)
+        recording, result = self._record(arguments, most_calls)
+        owner.free_kernel_calls -= free if recording.too_long else len(recording.calls)
         if recording.problem:
             self._give_up(recording.problem)
         elif not recording.too_long:
-            self._tapes[shapes] = Tape(recording, self.updates + 1)
+            self._tapes[shapes] = Tape(recording, next_check=self.updates + 1)
         return result
 
     def for_threads(
-        self, arguments: tuple[Any, ...], threads: int
+        self, arguments: Sequence[Any], threads: int
     ) -> tuple[Tape, list[Tensor]] | None:
-        """This call's tape, with a playback for each thread, if it is ready to be played."""
+        """This call's tape and its tensors, if any of so many threads can play it now."""
         for x in arguments:  # most, such as the batch, come again in every job of the update
-            if id(x) not in self._known:
-                self._known[id(x)] = (x, *_shapes(x))
-        known = [self._known[id(x)] for x in arguments]
-        shapes, tensors = tuple(x[1] for x in known), [y for x in known for y in x[2]]
-        try:
-            if tape := self._playable(shapes):
-                for thread in range(threads):
-                    self._playback(tape, thread)
-                return tape, tensors
-        except Exception as error:
-            self._give_up(f"torch refuses the tape ({error!r:.100})")
-        return None
+            if id(x) not in self.described:
+                self.described[id(x)] = _describe(x)
+        shapes, tensors = _joined([self.described[id(x)] for x in arguments])
+        return (tape, tensors) if (tape := self._ready(shapes, threads)) else None
 
-    def _playable(self, shapes: Hashable) -> Tape | None:
+    def _ready(self, shapes: Hashable, threads: int) -> Tape | None:
+        """The tape for these shapes with a playback for each thread, unless its check is due."""
         tape = self._tapes.get(shapes)
-        return tape if tape and self.updates < tape.next_check else None
+        if tape is None or self.updates >= tape.next_check:
+            return None
+        for thread in range(len(tape.playbacks), threads):
+            with self._trying_torch():
+                tape.playbacks[thread] = Playback(tape.recording, self._owner.scratch[thread])
+        return None if self.failed else tape
 
-    def _playback(self, tape: Tape, thread: int) -> Playback:
-        if thread not in tape.playbacks:
-            tape.playbacks[thread] = Playback(tape.recording, self._owner.scratch[thread])
-        return tape.playbacks[thread]
-
-    def _check(self, tape: Tape, arguments: tuple[Any, ...]) -> Any:
-        recording, result = self._record(arguments, inf)
+    def _check(self, shapes: Hashable, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+        """Run the Python again, and see that the tape still stands for it."""
+        tape, (recording, result) = self._tapes[shapes], self._record(arguments, inf)
         tape.next_check = self.updates + CHECK_EVERY
         if not recording.repeats(tape.recording):
             self._give_up("it does not make the same calls in every update")
-        elif not tape.writes:  # so playing it once more does no harm
-            try:
-                played = self._playback(tape, 0)(_shapes(arguments)[1])
-                pairs = zip(_shapes(played)[1], _shapes(result)[1], strict=True)
-                if not all(torch.allclose(a, b, 1e-4, 1e-6, equal_nan=True) for a, b in pairs):
-                    self._give_up("it works on tensors in ways that a tape cannot see")
-            except Exception as error:
-                self._give_up(f"torch refuses the tape ({error!r:.100})")
+        elif not tape.writes and self._ready(
+            shapes, threads=1
+        ):  # so playing it as well does no harm
+            same = True
+            with self._trying_torch():
+                played, ran = (_describe(x).tensors for x in (tape.playbacks[0](tensors), result))
+                same = all(map(_close, played, ran))
+            if not same:
+                self._give_up("it works on tensors in ways that a tape cannot see")
         return result
 
     def _record(self, arguments: tuple[Any, ...], most_calls: float) -> tuple[Recording, Any]:
         arguments = tree_map(lambda x: alias(x) if isinstance(x, Tensor) else x, arguments)
-        owner, before = self._owner, self._attributes()
-        with _RECORDING, Recording(_shapes(arguments)[1], most_calls) as recording:
+        owner, before = self._owner, _attributes(self._parts)
+        try:
             owner.recording = True
-            try:
+            with _RECORDING, Recording(_describe(arguments).tensors, most_calls) as recording:
                 result = self._method(*arguments)
-            finally:
-                owner.recording = False
+        finally:
+            owner.recording = False
         recording.finish(result)
-        caches = {k for k, x in self._attributes().items() if x is not before.get(k, self)}
+        # An attribute that the code sets itself, such as a kept activation, is no change from
+        # outside. If the code also reads it, the check finds that out.
+        caches = {k for k, x in _attributes(self._parts).items() if x is not before.get(k, self)}
         if caches - owner.caches:
-            owner.caches |= caches  # the check finds out if they matter
-            self.dependencies = dependencies(
-                self._method, self._parts, owner.own_code, owner.caches
-            )
+            caches = owner.caches = owner.caches | caches
+            self.dependencies = dependencies(self._method, self._parts, owner.own_code, caches)
         return recording, copies(result)
 
-    def _attributes(self) -> dict[tuple[int, str], Any]:
-        owners = [
-            y for x in self._parts for y in (x.modules() if isinstance(x, nn.Module) else [x])
-        ]
-        return {(id(x), name): value for x in owners for name, value in vars(x).items()}
+    @contextmanager
+    def _trying_torch(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._give_up(f"torch refuses the tape ({error!r:.100})")
 
     def _give_up(self, why: str) -> None:
         self.failed, self._tapes = True, {}
+        message = f"Training goes on without a CPU tape for {self._method.__qualname__}, and so"
         warnings.warn(
-            f"Training goes on without a CPU tape for {self._method.__qualname__}, and so more "
-            f"slowly: {why}. Set replay=off to hide this.",
-            MappoWarning,
-            stacklevel=2,
+            f"{message} more slowly: {why}. Set replay=off to hide this.", MappoWarning, 2
         )
 
 
-def _shapes(arguments: Any) -> tuple[Hashable, list[Tensor]]:
-    """What tells one tape of a function from another, and the tensors among the arguments."""
-    shapes, tensors = [], []
-    for path, x in tree_items(arguments):
-        if isinstance(x, Tensor):
-            tensors.append(x)
-            x = x.shape, x.stride(), x.dtype
-        shapes.append((path, x))
-    return tuple(shapes), tensors
+class Argument(NamedTuple):
+    value: Any  # kept, so that its id is not used again
+    shapes: Hashable  # what tells one tape of a function from another
+    tensors: list[Tensor]
+
+
+def _describe(value: Any) -> Argument:
+    items = tree_items(value)
+    shapes = [(k, (x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x) for k, x in items]
+    return Argument(value, tuple(shapes), [x for _, x in items if isinstance(x, Tensor)])
+
+
+def _joined(arguments: list[Argument]) -> tuple[Hashable, list[Tensor]]:
+    return tuple([x.shapes for x in arguments]), [y for x in arguments for y in x.tensors]
+
+
+def _attributes(parts: Sequence[object]) -> dict[tuple[int, str], Any]:
+    owners = [y for x in parts for y in (x.modules() if isinstance(x, nn.Module) else [x])]
+    return {(id(x), name): value for x in owners for name, value in vars(x).items()}

@@ -17,7 +17,7 @@ import torch
 from mappo.algorithm.execution import Jobs, Replay
 from mappo.replay.tapes import Tape, Taped, Tapes
 from mappo.system import signals
-from mappo.system.threads import torch_threads
+from mappo.system.torch_state import torch_threads
 
 MOST_THREADS = 4
 FEWEST_ROWS = 128  # agents side by side in a share; fewer do not pay for their own kernel calls
@@ -25,9 +25,9 @@ AT_ONCE = 16  # jobs whose results, each a whole gradient, are held at a time
 
 
 class CpuReplay(Replay):
-    def __init__(self, own_code: bool, threads: int, networks: int, rows: int) -> None:
+    def __init__(self, tapes: Tapes, threads: int, networks: int, rows: int) -> None:
         """For this many networks, and minibatches of `rows` agents side by side."""
-        self._tapes, self._jobs = Tapes(own_code), Jobs()
+        self._tapes, self._jobs = tapes, Jobs()
         shares = max(1, rows // FEWEST_ROWS)
         most = min(MOST_THREADS, shares * networks)
         if (width := max(n for n in range(1, most + 1) if threads % n == 0)) > 1:

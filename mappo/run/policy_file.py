@@ -21,7 +21,7 @@ from mappo.run.files import DamagedFile, unpack
 from mappo.spaces import flat_width, leaves
 from mappo.spec import GroupSpec
 from mappo.system.imports import load_object
-from mappo.system.randomness import borrowed_torch_stream
+from mappo.system.torch_state import borrowed_torch_stream
 
 POLICY = "policy.safetensors"
 ROLES = ("encoder", "actor")  # what a policy may have of the user's own

@@ -16,9 +16,9 @@ from mappo.models.networks import OwnModels
 from mappo.policy import Policy
 from mappo.run.folder import CONFIG
 from mappo.studies.sweep import Variant
-from mappo.system import threads
+from mappo.system.devices import resolve_device
+from mappo.system.torch_state import torch_threads
 from mappo.training.build import RunParts, build_parts
-from mappo.training.plan import resolve_device
 
 TENSOR_EPISODES, PYTHON_EPISODES = 300, 100
 
@@ -38,7 +38,7 @@ def check(variant: Variant, scoring: Sequence[str]) -> Needs:
     changes = read_changes(scoring)
     gpu = resolve_device(variant.config.device).type == "cuda"
     try:
-        with warnings.catch_warnings(), threads.torch_threads(1):
+        with warnings.catch_warnings(), torch_threads(1):
             warnings.simplefilter("ignore")  # each run gives them again, in its log
             parts = _built(variant.config, gpu)
             batched = _check_scoring(parts, changes) if scoring else parts.source.batched

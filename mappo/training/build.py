@@ -13,10 +13,11 @@ from mappo.errors import UsageError
 from mappo.inference.fixed import fixed_players
 from mappo.models.checks.behaviour import check_models
 from mappo.models.networks import Networks, OwnModels, require_float32
+from mappo.system.devices import resolve_device
 from mappo.system.imports import load_object, object_name
-from mappo.system.randomness import borrowed_torch_stream
 from mappo.system.ranks import ALONE, Ranks
-from mappo.training.plan import Plan, make_plan, resolve_device
+from mappo.system.torch_state import borrowed_torch_stream
+from mappo.training.plan import Plan, make_plan
 
 STREAMS = ("weights", "environment", "sampling", "evaluation")
 

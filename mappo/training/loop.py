@@ -99,10 +99,8 @@ class Loop:
         self._replay_rollout = self._replay_update = AS_WRITTEN
         self._rollout_parts: tuple[object, ...] = (networks,)
         # A tape skips the task's Python, so its clock must stand where it stood when recorded.
-        if (
-            type(self.env).__module__.startswith("mappo_envs.")
-            and plan.length % self.env.length == 0
-        ):
+        task: Any = self.env
+        if type(task).__module__.startswith("mappo_envs.") and plan.length % task.length == 0:
             self._replay_rollout = self.collector.replay
             self._rollout_parts = networks, self.collector
         if config.cuda_graphs and config.replay != "off" and device.type == "cuda":

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-import psutil
 import torch
 
 from mappo.adapters.source import EnvSource
@@ -19,6 +18,7 @@ from mappo.models.networks import OwnModels
 from mappo.spaces import flat_width, leaves, nbytes
 from mappo.spec import EnvSpec
 from mappo.system.cpus import cpu_allowance
+from mappo.system.devices import free_bytes
 
 FEW_AGENTS = 8  # up to here each slot may have weights of its own
 AUTO_AGENT_STEPS = 1 << 16  # per update
@@ -39,18 +39,6 @@ class Plan:
     threads: int
     seed: int
     rollout_bytes: int
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UsageError(
-            f"device={name}, but torch {torch.__version__} sees {torch.cuda.device_count()} CUDA "
-            "devices. Use device=cpu, or install a CUDA build of torch."
-        )
-    return device
 
 
 def make_plan(config: Config, source: EnvSource, device: torch.device, own: OwnModels) -> Plan:
@@ -75,7 +63,7 @@ def make_plan(config: Config, source: EnvSource, device: torch.device, own: OwnM
         spec = EnvSpec(spec.groups)
 
     stored, working = _bytes_per_step(config, spec)
-    envs, length = _rollout_size(config, spec, source.batched, stored, _free_bytes(device))
+    envs, length = _rollout_size(config, spec, source.batched, stored, free_bytes(device))
     if source.batched and config.rollout.workers not in ("auto", 0):
         raise UsageError(
             "rollout.workers is for Python environments. This one is batched: drop it."
@@ -216,16 +204,3 @@ def _rollout_size(
             f"{size_text(free)} is free. Lower rollout.envs or rollout.length."
         )
     return envs, length
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        try:  # a container may have less than its machine
-            with open(limit) as file:
-                free = min(free, max(0, int(file.read()) - psutil.Process().memory_info().rss))
-        except (OSError, ValueError):
-            continue
-    return free

@@ -15,7 +15,9 @@ from benchmarks.workloads import WORKLOADS
 from mappo.cli.process import keep_freed_memory, spin_briefly
 
 
-def train(name: str, device: str, seconds: float, without: str, overrides: list[str]) -> dict[str, float]:
+def train(
+    name: str, device: str, seconds: float, without: str, overrides: list[str]
+) -> dict[str, float]:
     """Whole updates of the real trainer, its logging included. The first two are the warm-up."""
     import torch
 
@@ -56,7 +58,7 @@ def train(name: str, device: str, seconds: float, without: str, overrides: list[
 
 
 def long_run(device: str, overrides: list[str]) -> dict[str, float]:
-    """A trainer at 20,000 optimiser steps and one at 200 take turns, so both meet the same noise."""
+    """A trainer at 20,000 optimiser steps and one at 200 take turns, to meet the same noise."""
     from mappo import Config, Trainer
 
     config = Config.load(*WORKLOADS["LONG"].words.split(), f"device={device}", "seed=0", *overrides)

@@ -1,4 +1,4 @@
-"""What a user might bring: a plain encoder or actor, and a task with a deeply nested observation."""
+"""What a user might bring: plain models, and a task with a deeply nested observation."""
 
 import numpy as np
 import torch

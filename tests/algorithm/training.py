@@ -12,6 +12,7 @@ SETTINGS = {
     "seed": 0,
     "device": "cpu",
     "threads": 1,
+    "cpu_tapes": False,  # they give the same bits, and recording them takes longer than these runs
     "rollout.envs": 4,
     "rollout.length": 8,
     "rollout.workers": 0,

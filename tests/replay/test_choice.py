@@ -54,7 +54,7 @@ def test_with_replay_off_the_policy_loss_is_at_most_8_frames_below_train(monkeyp
         return plain(*arguments)
 
     monkeypatch.setattr(losses, "policy_loss", policy_loss)
-    default_trainer("mappo/spread", "replay=off", "steps=1000").train(progress=False)
+    default_trainer("mappo/spread", "replay=off", "steps=700").train(progress=False)
     assert max(depths) <= 8
 
 

@@ -25,7 +25,7 @@ SETTINGS = {
         {"env.kwargs.max_cycles": 4, "env.kwargs.continuous_actions": True, "env.reward": "team"},
         {"model.memory": "lstm", "model.previous_action": True, "model.previous_reward": True},
         {"critic.actions": True, "critic.pool": "attention", "ppo.kl_penalty": 0.2},
-        {"model.activation": "relu", "ppo.optimizer": "muon", "ppo.block_steps": 5},
+        {"model.activation": "relu", "ppo.optimizer": "muon", "ppo.block_steps": 10},
     ],
     "metrics": ["mappo/navigation", {"env.kwargs.max_cycles": 8, "fixed.agent_1": "random"}],
 }

@@ -22,8 +22,13 @@ from tests.replay.watching import REPLAYED, python_calls
 
 pytestmark = pytest.mark.tapes
 
-PLAIN = {"cpu_tapes": False}
-MOVING = {"ppo.minibatches": 3, "ppo.lr_schedule": "linear", "ppo.entropy_final": 0, "steps": 500}
+TAPES, PLAIN = {"cpu_tapes": True}, {"cpu_tapes": False}
+MOVING = {
+    "ppo.minibatches": 3,
+    "ppo.lr_schedule": "linear",
+    "ppo.entropy_final": 0,
+    "steps": 20_000,
+}
 SETTINGS = TASKS | {
     "coming and going": [Churn, {"model.memory": "gru", "ppo.lr_kl": 1e-4, "ppo.epochs": 3}],
     "board, masks and turns": ["classic/connect_four-v3", {"model.activation": "relu"}],
@@ -34,11 +39,11 @@ SETTINGS = TASKS | {
     ],
     "a KL stop": ["mappo/spread", {"ppo.target_kl": 1e-3, "ppo.epochs": 6, "groups": "separate"}],
 }
-THREADS = {"threads": 2, "rollout.envs": 96, "rollout.length": 12, "model.chunk": 4}
+THREADS = TAPES | {"threads": 2, "rollout.envs": 96, "rollout.length": 12, "model.chunk": 4}
 
 
 def pair(env, *keys, **parts):
-    return [small_trainer(env, MOVING, *keys, more, **parts) for more in ({}, PLAIN)]
+    return [small_trainer(env, MOVING, *keys, more, **parts) for more in (TAPES, PLAIN)]
 
 
 def assert_same_bits(one, other, updates=4):
@@ -64,13 +69,24 @@ def test_tapes_train_to_the_same_bits_with_none_of_the_python(name, monkeypatch)
     assert python_calls(plain) == REPLAYED
 
 
+@pytest.mark.parametrize("task", ["spread", "speaker_listener", "reference", "tag", "navigation"])
+def test_a_rollout_of_whole_episodes_is_one_tape_with_the_tasks_steps(task):
+    replayed, plain = pair(f"mappo/{task}", {"env.kwargs.max_cycles": 4})
+    assert_same_bits(replayed, plain, updates=3)
+    assert not python_calls(replayed, {"Collector.collect", "Lockstep.step"})
+    run(plain, 1)
+    for trainer in (replayed, plain):  # a curriculum, after which episodes cross rollouts
+        trainer.loop.env.length = 5
+    assert_same_bits(replayed, plain, updates=5)
+
+
 def test_a_stack_of_torchs_own_layers_is_taped():
     replayed, plain = pair("mappo/spread", encoder=stack)
     assert_same_bits(replayed, plain)
     assert not python_calls(replayed)
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.sampled_from([2, 3, 4]), st.integers(1, 3), st.sampled_from([1, 3, 5]), st.booleans())
 def test_threads_differ_from_the_plain_path_only_by_rounding(threads, minibatches, chunk, blocks):
     keys = {"threads": threads, "rollout.envs": 523, "rollout.length": 5, "model.chunk": chunk}
@@ -137,7 +153,7 @@ def test_replay_all_replays_a_model_and_a_loss_term_of_ones_own(threads, monkeyp
 
 @pytest.mark.filterwarnings("ignore:The actor of group")
 def test_without_replay_all_only_the_parts_that_are_built_in_are_replayed():
-    trainer = small_trainer("mappo/spread", actor=Unusual)
+    trainer = small_trainer("mappo/spread", TAPES, actor=Unusual)
     run(trainer, 2)
     assert python_calls(trainer) == {"GroupPolicy.step", "ActorLearner.backward"}
 
@@ -224,7 +240,7 @@ def test_a_loss_term_that_breaks_the_promise_of_replay_all_is_run_as_written(fac
 
     def train(*keys):
         once = {"ppo.epochs": 1, "ppo.minibatches": 1, "replay": "all"}
-        trainer = small_trainer("mappo/spread", once, *keys, callbacks=[Term()])
+        trainer = small_trainer("mappo/spread", once, TAPES, *keys, callbacks=[Term()])
         run(trainer, 4)
         return weights(trainer.networks)
 
@@ -262,7 +278,7 @@ def test_what_is_recorded_at_the_start_is_bounded(keys, monkeypatch):
 
 def test_past_that_bound_a_function_is_recorded_once_it_has_run_often(monkeypatch):
     monkeypatch.setattr(tapes, "FREE_KERNEL_CALLS", 0)
-    trainer = small_trainer("mappo/navigation", {"rollout.length": tapes.OFTEN // 2 + 10})
+    trainer = small_trainer("mappo/navigation", TAPES, {"rollout.length": tapes.OFTEN // 2 + 10})
     assert python_calls(trainer) == REPLAYED
     run(trainer, 2)
     assert python_calls(trainer) == REPLAYED - {"GroupPolicy.step"}

@@ -5,12 +5,12 @@ import sys
 REPLAYED = {"GroupPolicy.step", "ActorLearner.backward", "CriticLearner.backward", "Optimizer.step"}
 
 
-def python_calls(trainer):
-    """Those of `REPLAYED` whose Python runs in one more update."""
+def python_calls(trainer, names=REPLAYED):
+    """Those of these functions whose Python runs in one more update."""
     called = set()
     sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code.co_qualname))
     try:
         trainer.loop.step()
     finally:
         sys.setprofile(None)
-    return called & REPLAYED
+    return called & names

@@ -33,7 +33,7 @@ class AECRewards:
             paid = {agent: as_reward(reward) for agent, reward in rewards.items()}
             sums = {agent: as_reward(reward) for agent, reward in told.items()}
         except SpaceError:
-            return  # the recorder names the agent and the step
+            return  # the runner names the agent and the step
         for agent, reward in paid.items():
             self._since_move[agent] += reward
             self._total[agent] += reward

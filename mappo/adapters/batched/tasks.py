@@ -18,6 +18,7 @@ from mappo.config.keys import EnvConfig
 from mappo.errors import UsageError
 from mappo.spaces import choices, leaves
 from mappo.spec import EnvSpec, GroupSpec, Slots, TimeStep, View
+from mappo.system.torch_state import borrowed_torch_stream
 from mappo.trees import Tree, tree_get, tree_map
 
 PROBE_ENVS = 7  # unlike most numbers of agents, so that swapped axes show
@@ -36,7 +37,7 @@ class TaskSource:
         if config.capacity is not None:
             raise UsageError(f"env.capacity: {factory.name} fixes its own slots. Leave it unset.")
         # Looking at a task must not shift the caller's random numbers.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with borrowed_torch_stream(device):
             task = self._build(PROBE_ENVS)
             try:
                 self.api = "VMAS" if isinstance(task, VmasEnv) else "tensor task"

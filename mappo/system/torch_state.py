@@ -1,4 +1,4 @@
-"""The global random streams, which all threads of a process share."""
+"""State that torch keeps for the whole process. The library borrows it, and puts it back."""
 
 import threading
 from collections.abc import Iterator
@@ -7,6 +7,18 @@ from contextlib import contextmanager
 import torch
 
 GLOBAL_STREAMS = threading.RLock()  # held by whoever seeds them, or needs them left alone
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
 
 
 @contextmanager
