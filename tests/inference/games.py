@@ -30,6 +30,7 @@ def lively_policy(groups, encoder=None, actor=None, **keys):
     for name, module in modules.items():
         seen = random_tree(groups[name].observation_space, (20,), np.random.default_rng(0))
         module.featurizer.update(seen, torch.ones(20, dtype=torch.bool))
+        module.state_dict().get("actor.encoder.mlp.0.bias", torch.zeros(1)).zero_()
     own = {"encoder": encoder, "actor": actor}
     return Policy(modules, {k: f"{HERE}:{maker.__name__}" for k, maker in own.items() if maker})
 
