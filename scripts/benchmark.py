@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import fast_paths, peers
+from benchmarks import pairs, peers
 from benchmarks.workloads import SUITES, WORKLOADS
 
 from mappo.cli.terminal import complain, say, table
@@ -29,7 +29,7 @@ COLUMNS = {
     "warm_up_seconds": ("warm-up s", "{:.1f}"),
     "peak_mib": ("peak MiB", "{:,.0f}"),
     "run_mib": ("run MiB", "{:,.0f}"),
-    "slowdown": ("late / early", "{:.2f}"),
+    "ratio": ("time ratio", "{:.2f}"),
 }
 
 
@@ -41,7 +41,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4, help="least time for each repeat")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--without", nargs="+", default=[], choices=fast_paths.NAMES)
+    parser.add_argument("--without", nargs="+", default=[], choices=pairs.FAST_PATHS)
     parser.add_argument("--peers", action="store_true", help="also run BenchMARL and RLlib")
     parser.add_argument("--peer-folder", type=Path, default=Path(".venv/peers"))
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every repeat")

@@ -77,14 +77,14 @@ class Taped:
         self, method: Callable[..., Any], parts: Sequence[object], found: list[Any], owner: Tapes
     ) -> None:
         self._method, self._parts, self.dependencies, self._owner = method, parts, found, owner
-        self.updates, self.failed = 0, False
+        self.updates, self.failed, self._threads = 0, False, 1
         self.described: dict[int, Argument] = {}  # this update's arguments to jobs, by their ids
         self._tapes: dict[Hashable, Tape] = {}
         self._calls = Counter[Hashable]()
 
     def __call__(self, *arguments: Any) -> Any:
         shapes, tensors = _joined([_describe(x) for x in arguments])
-        if tape := self._ready(shapes, threads=1):
+        if tape := self._ready(shapes):
             with self._trying_torch():
                 return tape.playbacks[0](tensors)
         if shapes in self._tapes:
@@ -112,14 +112,15 @@ class Taped:
             if id(x) not in self.described:
                 self.described[id(x)] = _describe(x)
         shapes, tensors = _joined([self.described[id(x)] for x in arguments])
-        return (tape, tensors) if (tape := self._ready(shapes, threads)) else None
+        self._threads = threads
+        return (tape, tensors) if (tape := self._ready(shapes)) else None
 
-    def _ready(self, shapes: Hashable, threads: int) -> Tape | None:
+    def _ready(self, shapes: Hashable) -> Tape | None:
         """The tape for these shapes with a playback for each thread, unless its check is due."""
         tape = self._tapes.get(shapes)
         if tape is None or self.updates >= tape.next_check:
             return None
-        for thread in range(len(tape.playbacks), threads):
+        for thread in range(len(tape.playbacks), self._threads):
             with self._trying_torch():
                 tape.playbacks[thread] = Playback(tape.recording, self._owner.scratch[thread])
         return None if self.failed else tape
@@ -130,9 +131,7 @@ class Taped:
         tape.next_check = self.updates + CHECK_EVERY
         if not recording.repeats(tape.recording):
             self._give_up("it does not make the same calls in every update")
-        elif not tape.writes and self._ready(
-            shapes, threads=1
-        ):  # so playing it as well does no harm
+        elif self._ready(shapes) and not tape.writes:  # so playing it as well does no harm
             same = True
             with self._trying_torch():
                 played, ran = (_describe(x).tensors for x in (tape.playbacks[0](tensors), result))

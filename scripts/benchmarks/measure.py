@@ -7,30 +7,26 @@ import sys
 import tempfile
 from statistics import fmean, median
 from time import perf_counter
+from typing import Any
 
 import psutil
 
-from benchmarks.fast_paths import switch_off
+from benchmarks import pairs
 from benchmarks.workloads import WORKLOADS
+from mappo import Config
 from mappo.cli.process import keep_freed_memory, spin_briefly
 
 
-def train(
-    name: str, device: str, seconds: float, without: str, overrides: list[str]
-) -> dict[str, float]:
+def train(config: Any, mflop: float | None, seconds: float) -> dict[str, float]:
     """Whole updates of the real trainer, its logging included. The first two are the warm-up."""
     import torch
 
-    from mappo import Config, Trainer
+    from mappo import Trainer
 
-    workload, imported = WORKLOADS[name], psutil.Process().memory_info().rss
-    words = workload.words.split()
-    preset = [] if words[0].startswith("env.id=") else ["spread"]
+    device, imported = config.device, psutil.Process().memory_info().rss
     with tempfile.TemporaryDirectory() as folder:
-        settings = [f"device={device}", f"run_dir={folder}", "seed=0", "steps=1e12", *overrides]
         began = perf_counter()
-        with Trainer(Config.load(*preset, *words, *settings)) as trainer:
-            switch_off(without, trainer)
+        with Trainer(config.replace({"run_dir": folder})) as trainer:
             trainer.step()
             trainer.step()
             warm_up, before = perf_counter() - began, trainer.env_steps
@@ -38,7 +34,7 @@ def train(
             peak *= 1 if sys.platform == "darwin" else 1024
             if device != "cpu":
                 peak, imported = torch.cuda.max_memory_allocated(), 0
-            rates = matmul_rates(device) if workload.mflop else []
+            rates = matmul_rates(device) if mflop else []
             began, updates = perf_counter(), list[dict[str, float]]()
             while len(updates) < 3 or perf_counter() - began < seconds:
                 updates.append(trainer.step())
@@ -51,25 +47,10 @@ def train(
         "peak_mib": peak / 2**20,
         "run_mib": (peak - imported) / 2**20,
     }
-    if workload.mflop:
+    if mflop:
         rate = median(rates + matmul_rates(device))
-        found |= {"matmul_gflops": rate / 1e9, "share": speed * workload.mflop * 1e6 / rate}
+        found |= {"matmul_gflops": rate / 1e9, "share": speed * mflop * 1e6 / rate}
     return found
-
-
-def long_run(device: str, overrides: list[str]) -> dict[str, float]:
-    """A trainer at 20,000 optimiser steps and one at 200 take turns, to meet the same noise."""
-    from mappo import Config, Trainer
-
-    config = Config.load(*WORKLOADS["LONG"].words.split(), f"device={device}", "seed=0", *overrides)
-    old, young = (Trainer(config).loop for _ in range(2))
-    for loop, steps in ((old, 20_000), (young, 200)):
-        while loop.step()["optimizer_steps"] < steps:
-            pass
-    pairs = [(old.step(), young.step()) for _ in range(15)]
-    seconds = median(late["time/collect"] + late["time/update"] for late, _ in pairs)
-    slowdown = median(late["time/update"] / early["time/update"] for late, early in pairs)
-    return {"steps_per_second": old.steps_per_update / seconds, "slowdown": slowdown}
 
 
 def matmul_rates(device: str) -> list[float]:
@@ -104,16 +85,18 @@ def step_mpe2(seconds: float) -> float:
 
 
 def main(name: str, device: str, seconds: str, without: str, *overrides: str) -> None:
+    words = WORKLOADS[name].words.split()
+    preset = [] if words and words[0].startswith("env.id=") else ["spread"]
+    config = Config.load(*preset, *words, f"device={device}", "seed=0", "steps=1e12", *overrides)
+    spin_briefly()  # as the command line does
+    keep_freed_memory()
     if name == "MPE2-ALONE":
         with multiprocessing.Pool(2) as pool:
             found = {"steps_per_second": sum(pool.map(step_mpe2, [float(seconds)] * 2, 1))}
+    elif without or name == "LONG":
+        found = pairs.without(without, config) if without else pairs.long_run(config)
     else:
-        spin_briefly()  # as the command line does
-        keep_freed_memory()
-        if name == "LONG":
-            found = long_run(device, list(overrides))
-        else:
-            found = train(name, device, float(seconds), without, list(overrides))
+        found = train(config, WORKLOADS[name].mflop, float(seconds))
     print(json.dumps(found))
 
 

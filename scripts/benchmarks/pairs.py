@@ -1,0 +1,59 @@
+"""Two trainers in one process take turns, so that both meet the same noise."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+FAST_PATHS = ("threads", "interpreter", "rollout-tape", "fused-gru")
+
+
+def long_run(config: Any) -> dict[str, float]:
+    """An update at 20,000 optimiser steps against one at 200."""
+    from mappo import Trainer
+
+    late, early = Trainer(config).loop, Trainer(config).loop
+    for loop, steps in ((late, 20_000), (early, 200)):
+        while loop.step()["optimizer_steps"] < steps:
+            pass
+    return _take_turns(late, early)
+
+
+def without(path: str, config: Any) -> dict[str, float]:
+    """An update with one fast path switched off against one with all of them."""
+    from mappo import Memory, Trainer
+    from mappo.algorithm.execution import AS_WRITTEN, Jobs
+    from mappo.replay import interpreter
+
+    slow: Any = Trainer(config).loop
+    if path == "threads":
+        slow.learner.replay._jobs = Jobs()
+    elif path == "rollout-tape":
+        slow._replay_rollout = AS_WRITTEN
+    for memory in (x for x in slow.networks.modules() if isinstance(x, Memory)):
+        memory.fused = path != "fused-gru"
+    fast, usual = Trainer(config).loop, interpreter.program
+    for loop, program in ((slow, _from_python if path == "interpreter" else usual), (fast, usual)):
+        with patch.object(interpreter, "program", program):
+            for _ in range(3):
+                loop.step()
+    return _take_turns(slow, fast)
+
+
+def _take_turns(*loops: Any) -> dict[str, float]:
+    rounds = [[loop.step() for loop in loops] for _ in range(15)]
+    seconds = [[x["time/collect"] + x["time/update"] for x in pair] for pair in rounds]
+    speed = loops[0].steps_per_update / median(one for one, _ in seconds)
+    return {"steps_per_second": speed, "ratio": median(one / other for one, other in seconds)}
+
+
+def _from_python(steps: Sequence[Any]) -> Callable[[], None]:
+    def run() -> None:
+        for step in steps:
+            results = step.operation(**step.arguments)
+            results = results if isinstance(results, tuple) else (results,)
+            for target, result in zip(step.copies, results, strict=False):
+                if target is not None:
+                    target.copy_(result)
+
+    return run
