@@ -60,7 +60,7 @@ class Hooks:
                     stacklevel=2,
                 )
             for name in names:
-                if getattr(type(callback), name) is not getattr(Callback, name):
+                if getattr(getattr(callback, name), "__func__", None) is not vars(Callback)[name]:
                     self._hooks[name].append(getattr(callback, name))
 
     def call(self, name: str, *arguments: Any) -> None:

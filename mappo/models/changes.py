@@ -27,8 +27,9 @@ def is_built_in(module: nn.Module) -> bool:
 
 
 def layer_list(model: nn.Module) -> dict[str, str]:
-    """Each layer's class and settings, by its name."""
-    return {name: f"{type(x).__name__}({x.extra_repr()})" for name, x in model.named_modules()}
+    """Each layer's class and settings, and each parameter, by its name."""
+    layers = {name: f"{type(x).__name__}({x.extra_repr()})" for name, x in model.named_modules()}
+    return layers | {name: "a parameter" for name, _ in model.named_parameters()}
 
 
 def changed_layers(model: nn.Module, built: dict[str, str]) -> dict[str, str]:

@@ -53,7 +53,8 @@ def dependencies(
     if _is_foreign(method) and not (own_code and hasattr(method, "__self__")):
         raise NotReplayable("a method is overridden")
     found, seen = list[Any]([_SOURCE.functions()]), set()
-    # The loop reaches everything, so for a method of the loop `parts` alone say what it runs.
+    # A method depends on its object too. The training loop is left out, since it holds everything:
+    # for its methods, `parts` must name all that they run.
     owner = getattr(method, "__self__", None)
     waiting: list[Any] = [*parts, None if _home(owner).startswith("mappo.training.") else owner]
     while waiting:
@@ -67,7 +68,9 @@ def dependencies(
             if x._backward_hooks or x._post_accumulate_grad_hooks:
                 raise NotReplayable("a weight has a hook")
             found += (x.data_ptr(), x.shape, x.stride(), x.requires_grad)
-        elif id(x) not in seen:
+        elif id(x) in seen:  # one layer may stand in several places
+            found.append(id(x))
+        else:
             seen.add(id(x))
             found += (id(x), type(x), x if callable(x) else None)  # a function is kept alive
             attributes = _attributes(x, own_code, skipped)
@@ -98,9 +101,13 @@ def _attributes(x: Any, own_code: bool, skipped: Collection[tuple[int, str]]) ->
         if not own_code:
             name = getattr(x, "__qualname__", cls.__name__)
             raise NotReplayable(f"{name} is not built in; replay=all replays it too")
+        bases = [base.__module__ for base in cls.__mro__]
+        if not is_module and (hasattr(x, "step") or any(base.startswith(OURS) for base in bases)):
+            raise NotReplayable(f"{cls.__name__} takes the place of an environment or a learner")
         if not is_module:
             return {}
-        methods = [method for method in vars(cls).values() if callable(method)]
+        own = (base for base in cls.__mro__[:-1] if not base.__module__.startswith("torch."))
+        methods = [y for base in own for y in vars(base).values() if hasattr(y, "__get__")]
     kept = (k for k in vars(x) if k not in _BOOKKEEPING and (id(x), k) not in skipped)
     return {k: vars(x)[k] for k in kept} | {"methods": methods}
 

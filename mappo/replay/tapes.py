@@ -24,9 +24,10 @@ from mappo.trees import tree_items, tree_map
 
 CHECK_EVERY = 500  # updates between two runs of the Python, to see that it still makes these calls
 MOST_TAPES = 16  # of one function, which needs one for each set of shapes that it is called with
-# Recording takes as long as dozens of plain calls. So only so many kernel calls are recorded at
-# once, per run and per function, and beyond that only the functions that are called often.
-FREE_KERNEL_CALLS, FREE_PER_TAPE, OFTEN = 8000, 3000, 200
+# Recording takes as long as dozens of plain calls, so it must not swamp the start of a run.
+FREE_KERNEL_CALLS = 8000  # a run records this many kernel calls when it first meets them,
+FREE_PER_TAPE = 3000  # but no more than this for one function.
+OFTEN = 200  # Any other function is recorded, whatever its length, after this many calls.
 FEWEST_UPDATES = 5  # a shorter run records nothing at once, as the first two run the Python anyway
 _close = partial(torch.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
 _RECORDING = threading.Lock()  # torch notes in globals that a dispatch mode is on

@@ -95,10 +95,12 @@ class Loop:
         self._logs = {k: EpisodeLog(plan.envs, len(g.agents), device) for k, g in groups.items()}
         self.episodes: dict[str, Episodes] = {}  # those that the latest rollout touched
         self._rates = Rates(*torch.zeros(3, device=device))  # a replay would freeze plain numbers
+        self.built_parameters = {p: p.requires_grad for p in networks.parameters()}
         self._agreed = set(networks.state_dict(keep_vars=True).values())  # equal on all ranks
         self._replay_rollout = self._replay_update = AS_WRITTEN
         self._rollout_parts: tuple[object, ...] = (networks,)
-        # A tape skips the task's Python, so its clock must stand where it stood when recorded.
+        # With a built-in task, a whole rollout is one tape. That skips the task's step counter, so
+        # the rollout must hold whole episodes, after which the counter is back where it was.
         task: Any = self.env
         if type(task).__module__.startswith("mappo_envs.") and plan.length % task.length == 0:
             self._replay_rollout = self.collector.replay

@@ -16,6 +16,7 @@ from mappo.training.loop import Loop
 from mappo.trees import tree_map
 
 Tensors = Mapping[str, Tensor]
+REPLACED = "a new parameter"  # in the place of one that was built, which can take its values
 
 
 def snapshot(loop: Loop, counters: Counters, policy: dict[str, Any], gather: bool) -> Checkpoint:
@@ -27,6 +28,8 @@ def snapshot(loop: Loop, counters: Counters, policy: dict[str, Any], gather: boo
         episodes = loop.ranks.gather(tree_map(Tensor.cpu, loop.episode_state()))
     shared = tree_map(torch.clone, loop.shared_state())
     changed = changed_layers(loop.networks, loop.networks.built_layers)
+    new = (k for k, x in loop.networks.named_parameters() if x not in loop.built_parameters)
+    changed |= {name: REPLACED for name in new if name not in changed}
     return Checkpoint(counters, policy, shared, episodes, loop.generator.device.type, changed)
 
 
@@ -44,6 +47,8 @@ def begin(loop: Loop) -> list[str]:
 
 def resume(loop: Loop, checkpoint: Checkpoint) -> list[str]:
     """Bring a loop to where its run stands. Returns what the user should be told."""
+    # What `on_start` has just frozen or thawed counts for more than the checkpoint.
+    chosen = {p: not flag for p, flag in loop.built_parameters.items() if p.requires_grad != flag}
     saved, changed = _with_frozen_layers(loop, checkpoint.shared), checkpoint.changed_layers
     was = f"This run's layers were changed after they were built: {list_changes(changed)}."
     again = f"{was} Change them in the same way in a callback's on_start."
@@ -56,7 +61,10 @@ def resume(loop: Loop, checkpoint: Checkpoint) -> list[str]:
             f"The checkpoint does not fit this run: {mismatch}. {again if changed else advice}"
         )
     _copy(loop.shared_state(), saved)
-    lost = changed.items() - changed_layers(loop.networks, loop.networks.built_layers).items()
+    for parameter, flag in chosen.items():
+        parameter.requires_grad_(flag)
+    now = changed_layers(loop.networks, loop.networks.built_layers)
+    lost = any(layer not in (REPLACED, now.get(name)) for name, layer in changed.items())
     notes = [f"{again} Until then it trains without those changes."] if lost else []
     return notes + _resume_episodes(loop, checkpoint)
 

@@ -30,6 +30,18 @@ def grow(trainer):
     mlp(trainer).append(parametrizations.weight_norm(nn.Linear(8, 8)))
 
 
+def replace(trainer):
+    mlp(trainer)[0] = nn.Linear(mlp(trainer)[0].in_features, 8)
+
+
+def add_parameter(trainer):
+    mlp(trainer).register_parameter("unused", nn.Parameter(torch.ones(2)))
+
+
+def normalise(trainer):
+    nn.utils.spectral_norm(mlp(trainer)[0])
+
+
 def resumed(callbacks=()):
     trainer = mappo.Trainer.resume("run", steps(4), callbacks=callbacks)
     trainer.train(progress=False)
@@ -48,12 +60,18 @@ def test_what_was_frozen_or_thawed_stays_so_after_a_resume():
 
 
 @pytest.mark.filterwarnings("error::mappo.MappoWarning")
-@pytest.mark.parametrize("change", [swap, grow])
+@pytest.mark.parametrize("change", [swap, grow, replace, add_parameter, normalise])
 def test_a_run_resumes_exactly_if_on_start_changes_its_layers_again(change):
     trained("run_dir=whole", callbacks=AtStart(change))
     trained(steps(2), "schedule_steps=112", callbacks=AtStart(change))
     resumed(AtStart(change))
     assert_same_run("run", "whole")
+
+
+def test_what_on_start_freezes_stays_frozen_when_the_checkpoint_is_loaded_after_it():
+    trained(steps(2), callbacks=AtStart(swap))
+    trainer = resumed([AtStart(swap), AtStart(lambda x: mlp(x).requires_grad_(False))])
+    assert not mlp(trainer)[0].weight.requires_grad
 
 
 def test_a_swapped_layer_that_a_file_cannot_rebuild_is_named():

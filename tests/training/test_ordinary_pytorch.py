@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, spectral_norm
 import mappo
 from mappo.algorithm import losses
 from mappo.algorithm.learner import Learner
+from mappo.algorithm.optimizer import Optimizer
 from mappo.algorithm.passes import ActorLearner
 from mappo.models.actor import Actor
 from tests.algorithm.training import default_trainer, run, weights
@@ -215,3 +216,55 @@ def test_a_hook_may_be_a_method_of_a_callback_that_holds_the_trainer():
     watcher = Watcher()
     policy = default_trainer("mappo/spread", QUICK, "steps=1", callbacks=watcher).train(False)
     assert watcher.widths == {5} and list(policy.groups) == ["agent"]
+
+
+class Parent(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        tanh, relu, hidden = nn.Tanh(), nn.ReLU(), nn.Linear(spec.features, 8)
+        self.layers = nn.Sequential(hidden, tanh, nn.Linear(8, 8), relu, nn.Linear(8, 5), tanh)
+
+    def forward(self, inputs, memory):
+        return self.layers(inputs.features)
+
+
+class Child(Parent):
+    pass
+
+
+class Wrapper:
+    def __init__(self, env):
+        self.step = lambda actions: env.step(actions)
+
+
+@pytest.mark.parametrize("change", ["shared layer", "base class", "optimiser", "wrapped task"])
+def test_with_replay_all_a_change_behind_the_users_classes_takes_effect(change):
+    def train(replay):
+        keys = {"replay": replay, "env.kwargs.max_cycles": 4}
+        trainer = default_trainer("mappo/spread", QUICK, keys, actor=Child)
+        loop, layers = trainer.loop, actor_of(trainer).layers
+        if change == "optimiser":
+            loop.learner.actors["agent"].optimizer.__class__ = type("Mine", (Optimizer,), {})
+        if change == "wrapped task":
+            loop.collector.env = Wrapper(loop.collector.env)
+        run(trainer, 3)
+        with pytest.MonkeyPatch.context() as patch:
+            if change == "shared layer":
+                layers[1] = layers[3]
+            elif change == "base class":
+                patch.setattr(Parent, "forward", halved(Parent.forward))
+            elif change == "optimiser":
+                layers[0].requires_grad_(False)
+            else:
+                loop.env._local_ratio = 0.9
+            run(trainer, 2)
+        return weights(trainer.networks)
+
+    assert torch.equal(train("all"), train("off"))
+
+
+def test_a_hook_that_is_set_on_one_callback_is_called():
+    callback, steps = mappo.Callback(), []
+    callback.on_update = lambda trainer, metrics: steps.append(metrics["env_steps"])
+    default_trainer("mappo/spread", QUICK, "steps=128", callbacks=callback).train(False)
+    assert steps == [64, 128]
