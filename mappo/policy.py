@@ -115,13 +115,13 @@ class Policy:
             new = torch.tensor(
                 [[agent not in self._states for agent in agents]], device=self.device
             )
-            move = mapping.step(
+            choice = mapping.step(
                 Slots.everyone(tree, new, mask),
                 self._state(mapping, agents, rewards),
                 None if deterministic else self._generator,
             )
-            states |= {agent: _of_agent(move.state, i) for i, agent in enumerate(agents)}
-            chosen = native_values(group.action_space, tree_map(lambda x: x[0], move.action))
+            states |= {agent: _of_agent(choice.state, i) for i, agent in enumerate(agents)}
+            chosen = native_values(group.action_space, tree_map(lambda x: x[0], choice.action))
             actions.update(zip(agents, chosen, strict=True))
         self._states |= states  # only now, so that a refused call moves nobody's memory
         return {agent: actions[agent] for agent in observations}
@@ -152,8 +152,10 @@ class Policy:
                 _check_batch(state, slots)
                 if state.previous_reward is not None:
                     state = state.add_reward(_required(rewards)[name].to(self.device))
-            move = self.modules[name].step(slots, state, None if deterministic else self._generator)
-            actions[name], self._batch_states[name] = move.action, move.state
+            choice = self.modules[name].step(
+                slots, state, None if deterministic else self._generator
+            )
+            actions[name], self._batch_states[name] = choice.action, choice.state
         return actions
 
     def actor_for(self, group: GroupSpec) -> SlotMapping:

@@ -39,10 +39,10 @@ class Slots:
     """One group at one moment."""
 
     observation: Tree  # [B, A, ...] anything at all where not `observed`
-    live: Tensor  # [B, A] its return is still open
+    live: Tensor  # [B, A] the agent can still receive reward, so the critic trains here
     observed: Tensor  # [B, A] its observation is real
-    acting: Tensor  # [B, A] it decides now
-    first: Tensor  # [B, A] a new life starts here
+    acting: Tensor  # [B, A] it chooses an action now
+    first: Tensor  # [B, A] its first step after a reset or a respawn; its memory is cleared
     action_mask: Tensor | None = None  # [B, A, choices] bool, the discrete parts end to end
 
     @classmethod

@@ -73,10 +73,10 @@ class Learner:
     def train(self, batch: Batch, rates: Rates) -> dict[str, Tensor]:
         """The epochs. Each network's metrics are means over the last epoch that it trained in."""
         learners, config, metrics = self.learners, self.config, dict[str, Tensor]()
-        backward = {x: self.replay(x.backward, x.model) for x in learners}
-        step = {x: self.replay(x.optimizer.step) for x in learners}
-        rows: dict[Any, Any] = {x: x.rows(batch) for x in learners}
-        lr = {x: x.lr(rates) for x in learners}
+        backward = {net: self.replay(net.backward, net.model) for net in learners}
+        step = {net: self.replay(net.optimizer.step) for net in learners}
+        rows: dict[Any, Any] = {net: net.rows(batch) for net in learners}
+        lr = {net: net.lr(rates) for net in learners}
 
         with self.replay.jobs(backward.values()) as jobs:
             epochs = self.chunking.epochs(config.epochs, self.generator, jobs.shares)
@@ -84,17 +84,18 @@ class Learner:
                 measure = epoch == config.epochs or config.target_kl is not None
                 sums: list[Sums] = []
                 for blocks in minibatches:
-                    passes = [(x, block) for x in learners for block in blocks]
-                    results = jobs.run(
-                        partial(backward[x], rows[x], b, rates, measure) for x, b in passes
-                    )
-                    for (x, _), (gradient, measured) in zip(passes, results, strict=True):
-                        x.optimizer.gradient_sum += gradient
+                    # Each network sums its gradient over the minibatch's blocks, and over ranks.
+                    passes = [(net, block) for net in learners for block in blocks]
+                    calls = (partial(backward[n], rows[n], b, rates, measure) for n, b in passes)
+                    for (net, _), (gradient, measured) in zip(passes, jobs.run(calls), strict=True):
+                        net.optimizer.gradient_sum += gradient
                         sums.append(measured)
-                    for x in learners:
-                        self.ranks.sum(x.optimizer.gradient_sum)
-                    norms = jobs.run(partial(step[x], lr[x]) for x in learners)
-                    sums += [{(x.norm_name,): n} for x, n in zip(learners, norms, strict=True)]
+                    for net in learners:
+                        self.ranks.sum(net.optimizer.gradient_sum)
+
+                    # Then each takes one step.
+                    norms = jobs.run(partial(step[net], lr[net]) for net in learners)
+                    sums += [{(n.norm_name,): x} for n, x in zip(learners, norms, strict=True)]
 
                 if config.target_kl is not None:
                     metrics |= means(sums, self.ranks)

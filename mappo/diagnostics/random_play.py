@@ -214,8 +214,10 @@ def _play_task(source: EnvSource, device: torch.device, found: RandomPlay) -> St
                 everywhere = torch.ones_like(view.first)
                 _check_rows(spec.state_space, view.state, everywhere, "", found, "state")
             live = {name: slots.live.clone() for name, slots in view.groups.items()}
-            moves = {k: p.step(view.groups[k], ActorState(), generator) for k, p in players.items()}
-            step = env.step({name: move.action for name, move in moves.items()})
+            by_group = {
+                k: p.step(view.groups[k], ActorState(), generator) for k, p in players.items()
+            }
+            step = env.step({name: played.action for name, played in by_group.items()})
             found.steps += 1
             ProtocolChecker(spec, TASK_ENVS, device, f"step {found.steps}").step(step)
             for name, outcome in step.outcomes.items():

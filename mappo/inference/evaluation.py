@@ -167,20 +167,22 @@ class Match:
                 frame = opened.render() if render else None
                 live = {name: slots.live.clone() for name, slots in view.groups.items()}
                 with torch.no_grad():
-                    moves = {
+                    by_group = {
                         name: player.step(view.groups[name], states[name], draws[name])
                         for name, player in players.items()
                     }
-                    step = env.step({name: move.action for name, move in moves.items()})
+                    step = env.step({name: played.action for name, played in by_group.items()})
                 reward = {name: outcome.reward for name, outcome in step.outcomes.items()}
-                states = {name: move.state.add_reward(reward[name]) for name, move in moves.items()}
+                states = {
+                    name: played.state.add_reward(reward[name]) for name, played in by_group.items()
+                }
                 view = step.view
                 yield _PlayedStep(frame, live, reward, view.first)
 
 
 @contextmanager
 def own_global_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    """Some environments draw from the global streams, where the caller's draws must not move."""
+    """Some environments draw from the global streams, where the caller's draws must not played."""
     with borrowed_torch_stream(device):
         python, numpy = random.getstate(), np.random.get_state()
         random.seed(seed)

@@ -104,5 +104,5 @@ class EarlierRun(Player):
     def step(
         self, slots: Slots, state: ActorState, generator: torch.Generator | None
     ) -> PolicyStep:
-        move = self._mapping.step(slots, state, generator)
-        return PolicyStep(self.preprocess(slots), move.action, move.state)
+        choice = self._mapping.step(slots, state, generator)
+        return PolicyStep(self.preprocess(slots), choice.action, choice.state)

@@ -93,12 +93,12 @@ class GreedyActor(nn.Module):
         if self._takes_agent:
             one_hot = given["agent"][..., None] == torch.arange(len(self.group.agents))
             memory = {"agent_id": one_hot.float(), "memory": memory}
-        move = self.policy.step(
+        choice = self.policy.step(
             Slots.everyone(given["observation"], first, given["action_mask"]),
             ActorState(memory, given["previous_action"], given["previous_reward"]),
             None,
         )
-        results = {"action": move.action} | {f"next_{k}": getattr(move.state, k) for k in STATE}
+        results = {"action": choice.action} | {f"next_{k}": getattr(choice.state, k) for k in STATE}
         return tree_map(lambda x: x[:, 0], results) if self.single_agents else results
 
     def _example(self, batch: int) -> dict[str, Tree]:
@@ -144,10 +144,10 @@ def _acts_alone(policy: GroupPolicy) -> bool:
         slots = Slots.everyone(
             observation, torch.full(axes, first), mask if policy.group.masked else None
         )
-        move = policy.step(slots, state, None)
-        state = move.state
+        choice = policy.step(slots, state, None)
+        state = choice.state
 
-    inputs, memory = policy.with_agent_id(move.inputs), state.memory
+    inputs, memory = policy.with_agent_id(choice.inputs), state.memory
     together, _ = call_model(policy.actor, inputs, tree_map(torch.clone, memory))
     try:
         alone, _ = call_model(

@@ -40,9 +40,9 @@ class SlotMapping:
         self, slots: Slots, state: ActorState, generator: torch.Generator | None
     ) -> PolicyStep:
         placed = tree_map(self._to_slots, (slots, state))
-        move = self.policy.step(*placed, generator)
-        action, state = tree_map(self._to_agents, (move.action, move.state))
-        return replace(move, action=action, state=state)
+        choice = self.policy.step(*placed, generator)
+        action, state = tree_map(self._to_agents, (choice.action, choice.state))
+        return replace(choice, action=action, state=state)
 
     def _to_slots(self, x: Tensor) -> Tensor:
         if self._unchanged:

@@ -49,7 +49,7 @@ def check_models(networks: Networks, own: OwnModels) -> None:
 def example_inputs(
     networks: Networks, axes: tuple[int, int], rng: np.random.Generator
 ) -> CriticInputs:
-    """Random inputs `[T, B, ...]` in which everyone is present and no life starts."""
+    """Random inputs `[T, B, ...]` in which everyone is present and no memory is cleared."""
     groups = {
         name: _group_inputs(networks.players[name], axes, networks.sees_actions, rng)
         for name in networks.players
