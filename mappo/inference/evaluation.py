@@ -182,7 +182,7 @@ class Match:
 
 @contextmanager
 def own_global_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    """Some environments draw from the global streams, where the caller's draws must not played."""
+    """Some environments draw from the global streams, where the caller's draws must not move."""
     with borrowed_torch_stream(device):
         python, numpy = random.getstate(), np.random.get_state()
         random.seed(seed)

@@ -6,7 +6,9 @@ not a public part of torch.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,13 +63,15 @@ def program(steps: Sequence[Step]) -> Callable[[], None]:
                 call(torch.ops.aten.copy_.default, [value(target), result, value(False)])
     graph.registerOutput(graph.insertConstant(None))
     function = _core._create_function_from_graph("tape", graph)
-    inputs = _core.ScriptList(tensors)  # passed by reference
 
-    def run() -> None:
+    def run(inputs: Any) -> None:
         before = _core._get_graph_executor_optimize(False)  # for this thread
         try:
             function(inputs)
         finally:
             _core._set_graph_executor_optimize(before)
 
-    return run
+    # With too few tensors torch only prepares the graph, so that the first play is as quick as any.
+    with suppress(RuntimeError):
+        run(_core.ScriptList(tensors[1:]))
+    return partial(run, _core.ScriptList(tensors))  # which is passed by reference
