@@ -18,7 +18,7 @@ INSTALLS = {
     ],
     "rllib": [[TORCH, "ray[rllib]==2.61.0", MPE2]],
 }
-# The peers get the allocator settings that a mappo trainer gives itself.
+# The peers get the allocator settings that the mappo command gives itself.
 KEEP_FREED = ["env", f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={512 << 20}"]
 # Ray looks for network addresses when it starts, so it gets a network with only a loopback.
 NO_NETWORK = [
