@@ -1,5 +1,7 @@
 """The errors that mappo raises on purpose. Each message names the cause and the cure."""
 
+from collections.abc import Iterable
+
 
 class MappoError(Exception):
     """Anything that mappo can explain without a traceback of its own."""
@@ -15,3 +17,11 @@ class RunError(MappoError, RuntimeError):
 
 class MappoWarning(UserWarning):
     """Something that the run survives but its owner should know."""
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """For a message."""
+    names = [repr(item) for item in items]
+    if len(names) > most:
+        return f"{', '.join(names[: most - 2])} ... {names[-1]} ({len(names)} in all)"
+    return ", ".join(names)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from gymnasium import Space
 
-from mappo.errors import UsageError
+from mappo.errors import UsageError, listing
 from mappo.spaces import leaves
 from mappo.spec import AgentID, EnvSpec, GroupSpec
 from mappo.trees import path_name
@@ -107,13 +107,6 @@ def match_globs(
                 f"{key}: agent {agent!r} matches {where}. Give globs that match each agent once."
             )
     return {agent: names[0] for agent, names in found.items()}
-
-
-def listing(agents: Iterable[AgentID], most: int = 6) -> str:
-    names = [repr(agent) for agent in agents]
-    if len(names) > most:
-        return f"{', '.join(names[: most - 2])} ... {names[-1]} ({len(names)} in all)"
-    return ", ".join(names)
 
 
 def difference(one: GroupSpec, other: GroupSpec) -> str | None:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mappo.adapters.native import native_values, stack_observations, with_room
 from mappo.adapters.values import entry, one_hot
-from mappo.errors import UsageError
-from mappo.groups import difference, listing, stem
+from mappo.errors import UsageError, listing
+from mappo.groups import difference, stem
 from mappo.models.copies import copied
 from mappo.models.networks import Maker, OwnModels
 from mappo.models.placement import move_action, move_input, move_policy
@@ -21,7 +21,8 @@ from mappo.models.players import ActorState, GroupPolicy
 from mappo.models.slot_mapping import SlotMapping
 from mappo.padding import with_capacity
 from mappo.run import policy_file
-from mappo.run.files import pack, write_atomically, writing
+from mappo.run.atomic import write_atomically, writing
+from mappo.run.files import pack
 from mappo.spaces import choices, leaves, nest
 from mappo.spec import AgentID, GroupSpec, Slots
 from mappo.trees import Tree, tree_get, tree_items, tree_map

@@ -17,7 +17,7 @@ import torch
 from mappo.algorithm.rollout import Rollout
 from mappo.callbacks import LOSSES, Callback, Hooks, by_name, overrides
 from mappo.config import Config
-from mappo.config.keys import without_default_preset
+from mappo.config.keys import was_set, without_default_preset
 from mappo.errors import MappoWarning, RunError, UsageError
 from mappo.models.copies import copied
 from mappo.models.networks import Maker, Networks, OwnModels, require_float32
@@ -109,8 +109,8 @@ class Trainer:
         in code must be given again. `trust=True` lets a run from someone else import the code that
         its config names.
         """
-        trainer = cls.__new__(cls)
-        with reopen(Path(run), overrides, trust, Ranks.current()) as origin, GLOBAL_STREAMS:
+        trainer, words = cls.__new__(cls), (*overrides, "trust=true") if trust else overrides
+        with reopen(Path(run), words, Ranks.current()) as origin, GLOBAL_STREAMS:
             trainer._build(origin, env, OwnModels(encoder, actor, critic), callbacks)
         return trainer
 
@@ -129,8 +129,9 @@ class Trainer:
         passed = by_name(callbacks, taken=named)
         given = makeup.given_in_code(run, env, own, passed)
         with torch_threads(1):  # so that the first weights depend on the seed alone
-            resumed = run.run is not None
-            parts = build_parts(run.config, env, own, self._ranks, trust=run.trust, resumed=resumed)
+            parts = build_parts(
+                run.config, env, own, self._ranks, resumed=run.checkpoint is not None
+            )
             self.callbacks = MappingProxyType(parts.build_callbacks() | passed)
         self.parts, self.networks = parts, parts.networks
         self._hooks = Hooks(self.callbacks.values())
@@ -167,7 +168,7 @@ class Trainer:
         owned = {"(parameters)": self._owned} if with_loss else {}
         self._states = CallbackStates({**self.callbacks, **owned}, parts.device)
         for name, frozen in run.checkpoint.frozen.items() if run.checkpoint else ():
-            if not run.config._provenance.was_set(f"per_group.{name}.frozen"):
+            if not was_set(run.config, f"per_group.{name}.frozen"):
                 self.networks.players[name].frozen = frozen
         wanted = self.config.histograms and not self._ranks.rank
         self._histograms = Histograms(self.loop) if wanted else None

@@ -21,8 +21,8 @@ from mappo.adapters.unread import keys_given, unread_masks, unread_states
 from mappo.adapters.values import SpaceError, read_leaf
 from mappo.adapters.varying import Capacities
 from mappo.adapters.vector.runner import moment
-from mappo.errors import UsageError
-from mappo.groups import auto_groups, listing, stem
+from mappo.errors import UsageError, listing
+from mappo.groups import auto_groups, stem
 from mappo.spaces import choices, leaves
 from mappo.spec import AgentID, EnvSpec, GroupSpec, cancel_out
 from mappo.system.imports import nearest

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mappo.errors import UsageError
-from mappo.groups import listing, match_globs, stem
+from mappo.errors import UsageError, listing
+from mappo.groups import match_globs, stem
 from mappo.spec import AgentID, EnvSpec
 
 Globs = Mapping[str, list[str]]

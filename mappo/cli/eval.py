@@ -56,12 +56,12 @@ def run(words: list[str]) -> None:
 
 def _trained_to_mix(word: str) -> str | None:
     from mappo.config.keys import for_group
-    from mappo.run import stored_config
     from mappo.run.policy_file import run_around
+    from mappo.run.record import RunRecord
 
     if not (folder := run_around(Path(word).expanduser())):
         return None
-    config = stored_config.read(folder).config
+    config = RunRecord.read(folder).written
     groups = (for_group(config, name) for name in config.per_group)
     keys = {
         "ppo.magnet": any(each.ppo.magnet for each in (config, *groups)),
@@ -101,7 +101,7 @@ def _document(result: "Evaluation", flags: Namespace) -> dict[str, Any]:
 
 
 def _text(result: "Evaluation", flags: Namespace) -> str:
-    from mappo.groups import listing
+    from mappo.errors import listing
 
     lineup = result.lineup
     rows = [("group", "player", "return", "95% interval", "length", "agents")]

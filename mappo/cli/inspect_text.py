@@ -14,7 +14,7 @@ from mappo.cli.terminal import table
 from mappo.diagnostics.folding import ANY, Repeat, fold
 from mappo.diagnostics.model_shapes import Inspection, Model, Shape
 from mappo.diagnostics.random_play import RandomPlay
-from mappo.groups import listing
+from mappo.errors import listing
 from mappo.spaces import leaves
 from mappo.training.build import RunParts
 from mappo.training.footprint import size_text

@@ -7,7 +7,7 @@ from gymnasium import Space
 
 from mappo.config import Config
 from mappo.config.keys import own_keys
-from mappo.groups import listing
+from mappo.errors import listing
 from mappo.padding import Padded, PaddedGraph
 from mappo.replay.choice import describe
 from mappo.spaces import leaves

@@ -17,6 +17,8 @@ from typing import Any
 
 from mappo.cli import main, process
 from mappo.config import Config
+from mappo.config.flat import differences
+from mappo.config.roles import Role
 from mappo.errors import UsageError
 from mappo.studies.scores import SCORE, Scoring, score_document
 
@@ -50,7 +52,7 @@ def _train(folder: Path, file: Path, config: Config, keys: dict[str, Any]) -> in
 
 def _score(folder: Path, config: Config, scoring: Scoring) -> int:
     from mappo.run import checkpoints
-    from mappo.run.files import write_atomically
+    from mappo.run.atomic import write_atomically
 
     words = ["--json", f"--episodes={scoring.episodes}", f"--seed={config.seed}"]
     words += _trust(folder, config)
@@ -65,11 +67,10 @@ def _score(folder: Path, config: Config, scoring: Scoring) -> int:
 
 def _trust(folder: Path, config: Config) -> list[str]:
     """The sweep's `--trust` passes to a run that names the code that the user has just named."""
-    from mappo.run import stored_config
-    from mappo.run.trust import named_code
+    from mappo.run.record import RunRecord
 
     with suppress(UsageError):  # the command that follows says what is wrong
-        if config.trust and named_code(stored_config.read(folder).config) == named_code(config):
+        if config.trust and not differences(RunRecord.read(folder).written, config, Role.CODE):
             return ["--trust"]
     return []
 

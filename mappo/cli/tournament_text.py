@@ -7,7 +7,7 @@ from textwrap import fill
 from typing import Any
 
 from mappo.cli.terminal import table
-from mappo.groups import listing
+from mappo.errors import listing
 from mappo.studies.text import visible
 from mappo.studies.tournament.cross_play import CrossTable, Measure, Ranking
 from mappo.studies.tournament.play import Played

@@ -63,13 +63,12 @@ def _begin(config: Config) -> None:
 
 def _resume(run: str, overrides: list[str], trust: bool) -> None:
     from mappo.cli.launch import process_group
-    from mappo.run import stored_config
     from mappo.run.folder import find_run
-    from mappo.run.machine_keys import auto_again
+    from mappo.run.record import RunRecord
+    from mappo.run.resume import resumed_config
     from mappo.trainer import Trainer
 
-    path = find_run(run)
-    config = auto_again(path, stored_config.read(path).config).replace(*overrides)
+    config = resumed_config(RunRecord.read(find_run(run)), overrides)
     with process_group(config.device) as ranks:
         if config.seed != "auto":
             _seed_globals(config.seed + ranks.rank)  # so that constructors draw what they drew

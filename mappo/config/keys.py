@@ -1,4 +1,4 @@
-"""Every key: its type, default, range and one line of help, written once."""
+"""Every key: its type, default, range, role and one line of help, written once."""
 
 import dataclasses
 import os
@@ -12,6 +12,7 @@ from pydantic import Field, PrivateAttr, ValidationError, WithJsonSchema
 from mappo.config import documents, sources
 from mappo.config.overrides import read_overrides
 from mappo.config.provenance import Provenance
+from mappo.config.roles import Role
 from mappo.config.section import Section, keys_of, some_keys
 from mappo.config.settings import apply, read_settings
 from mappo.config.values import NUMBER, Choice, Flag, Numbers, Plain, Text, Texts
@@ -27,22 +28,39 @@ GLOB_KEYS = ("groups", "env.teams", "league.sides")  # each is one value, though
 DeviceName = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:(0|[1-9][0-9]?))?)$")]
 Device = Annotated[Choice[DeviceName], WithJsonSchema({"description": "auto, cpu, cuda or cuda:N"})]
 
+TASK, MODEL, LEARNING, SCORING = Role.TASK, Role.MODEL, Role.LEARNING, Role.SCORING
+LOGGING, MACHINE, RUN = Role.LOGGING, Role.MACHINE, Role.RUN
+CHANGEABLE, CODE = Role.CHANGEABLE, Role.CODE
 
-def key(default: Any, text: str) -> Any:
-    return Field(default=default, description=text)
+
+def key(default: Any, text: str, role: Role | None = None) -> Any:
+    """Without a role, it has that of its section."""
+    return Field(
+        default, description=text, json_schema_extra={"role": role.value} if role else None
+    )
 
 
 class EnvConfig(Section):
+    role = TASK
+
     id: Text | None = key(
-        None, "mappo/spread, a PettingZoo, vmas/ or Gymnasium id, module:callable, file.py:callable"
+        None,
+        "mappo/spread, a PettingZoo, vmas/ or Gymnasium id, module:callable, file.py:callable",
+        TASK | CHANGEABLE | CODE,
     )
-    kwargs: dict[Text, Plain] = key({}, "Passed to the environment's constructor")
+    kwargs: dict[Text, Plain] = key({}, "Passed to the environment's constructor", TASK | CODE)
     reward: Choice[Literal["individual", "team"]] = key(
-        "individual", "Learn from one's own reward, or from the team's mean, also after death"
+        "individual",
+        "Learn from one's own reward, or from the team's mean, also after death",
+        LEARNING,
     )
-    teams: Globs | None = key(None, "{name: [glob, ...]} for env.reward=team; null is one team")
+    teams: Globs | None = key(
+        None, "{name: [glob, ...]} for env.reward=team; null is one team", LEARNING
+    )
     time_limit: Choice[Literal["bootstrap", "terminal"]] = key(
-        "bootstrap", "Value what would follow a time limit, or take it as the task's true end"
+        "bootstrap",
+        "Value what would follow a time limit, or take it as the task's true end",
+        LEARNING,
     )
     max_steps: Count | None = key(
         None, "Cut episodes at this step; an ending reported at this step counts as a time limit"
@@ -51,38 +69,60 @@ class EnvConfig(Section):
         None, "Slots per kind of agent, for an environment in which new agent ids keep coming"
     )
     max_items: Count | None = key(
-        None, "The most items of a Sequence, or nodes of a Graph, observed"
+        None, "The most items of a Sequence, or nodes of a Graph, observed", MACHINE
     )
-    max_edges: Count | None = key(None, "The most edges of a Graph; null takes env.max_items")
+    max_edges: Count | None = key(
+        None, "The most edges of a Graph; null takes env.max_items", MACHINE
+    )
     agents: Count | None = key(
         None, "Tuple spaces or stacked rows are this many agents; 1 makes them one; null detects it"
     )
     mask_key: Text | None = key(
-        None, "The key in observations or infos, or the method, that gives action masks"
+        None,
+        "The key in observations or infos, or the method, that gives action masks",
+        LEARNING | CODE,
     )
     state_key: Text | None = key(
-        None, "The key in observations or infos, or the method, of a state for the critic alone"
+        None,
+        "The key in observations or infos, or the method, of a state for the critic alone",
+        MODEL | CODE,
     )
-    drop: Texts = key([], "Keys of the observations to leave out; a.b reaches into a nested Dict")
+    drop: Texts = key(
+        [], "Keys of the observations to leave out; a.b reaches into a nested Dict", MODEL
+    )
     reward_weights: Numbers[Annotated[float, NUMBER]] | None = key(
         None, "A weight for each part of a vector reward"
     )
     one_hot_actions: Flag = key(False, "Send Discrete and MultiDiscrete actions as one-hot vectors")
-    late_masks: Flag = key(False, "Expect action masks in infos though the first steps give none")
-    metrics: Texts = key([], "Keys of the environment's infos to log, as info/KEY and final/KEY")
-    signals: Texts = key([], "Keys of infos with a number per agent and step, for rollout.extras")
+    late_masks: Flag = key(
+        False, "Expect action masks in infos though the first steps give none", LEARNING
+    )
+    metrics: Texts = key(
+        [], "Keys of the environment's infos to log, as info/KEY and final/KEY", LOGGING
+    )
+    signals: Texts = key(
+        [], "Keys of infos with a number per agent and step, for rollout.extras", LEARNING
+    )
     shaping: dict[Text, Annotated[float, NUMBER]] = key(
-        {}, "env.shaping.KEY=WEIGHT adds that signal to the rewards that are learned from"
+        {}, "env.shaping.KEY=WEIGHT adds that signal to the rewards that are learned from", LEARNING
     )
     shaping_until: Positive | None = key(
-        0.5, "The share of schedule_steps over which the shaping fades to 0; null keeps it"
+        0.5,
+        "The share of schedule_steps over which the shaping fades to 0; null keeps it",
+        LEARNING,
     )
-    timeout_seconds: Positive = key(60.0, "A worker's environment that takes longer has hung")
+    timeout_seconds: Positive = key(
+        60.0, "A worker's environment that takes longer has hung", MACHINE
+    )
     per_process: Count | None = key(
-        None, "The most environments that may share a process; 1 for a simulator with global state"
+        None,
+        "The most environments that may share a process; 1 for a simulator with global state",
+        MACHINE,
     )
     restarts: Annotated[int, Field(ge=0), NUMBER] = key(
-        0, "How many crashes or hangs of its environments a run survives, by rebuilding them"
+        0,
+        "How many crashes or hangs of its environments a run survives, by rebuilding them",
+        MACHINE,
     )
 
 
@@ -92,12 +132,16 @@ class RolloutConfig(Section):
     )
     length: Count | Auto = key("auto", "Steps of each environment per update")
     workers: Annotated[int, Field(ge=0), NUMBER] | Auto = key(
-        "auto", "Processes for Python environments; 0 steps them in the main process"
+        "auto", "Processes for Python environments; 0 steps them in the main process", MACHINE
     )
-    pin_workers: Flag = key(True, "Keep each worker on CPUs of its own; false leaves it to the OS")
+    pin_workers: Flag = key(
+        True, "Keep each worker on CPUs of its own; false leaves it to the OS", MACHINE
+    )
 
 
 class ModelConfig(Section):
+    role = MODEL
+
     hidden: Numbers[Count] = key([64, 64], "Widths of the layers")
     activation: Choice[Literal["relu", "tanh"]] = key("relu", "After each hidden layer")
     layer_norm: Flag = key(False, "Layer norm after each hidden layer and after the memory")
@@ -117,12 +161,20 @@ class ModelConfig(Section):
     )
     previous_action: Flag = key(False, "Give the actor its previous action")
     previous_reward: Flag = key(False, "Give the actor its reward since its previous action")
-    encoder: Text | None = key(None, "Your own encoder, as module:Class or file.py:Class")
-    actor: Text | None = key(None, "Your own whole actor, as module:Class or file.py:Class")
-    critic: Text | None = key(None, "Your own whole critic, as module:Class or file.py:Class")
+    encoder: Text | None = key(
+        None, "Your own encoder, as module:Class or file.py:Class", MODEL | CHANGEABLE | CODE
+    )
+    actor: Text | None = key(
+        None, "Your own whole actor, as module:Class or file.py:Class", MODEL | CHANGEABLE | CODE
+    )
+    critic: Text | None = key(
+        None, "Your own whole critic, as module:Class or file.py:Class", MODEL | CHANGEABLE | CODE
+    )
 
 
 class CriticConfig(Section):
+    role = MODEL
+
     input: Choice[Literal["auto", "state", "observations", "local"]] = key(
         "auto", "The environment's state(), everyone's observations, or one's own (IPPO)"
     )
@@ -178,7 +230,9 @@ class PPOConfig(Section):
     max_grad_norm: Positive | None = key(10.0, "Clip each network's gradient to this norm")
     adam_eps: Positive = key(1e-5, "Adam's epsilon")
     block_steps: Count | Auto = key(
-        "auto", "Environment steps per backward pass; a larger minibatch adds up its blocks"
+        "auto",
+        "Environment steps per backward pass; a larger minibatch adds up its blocks",
+        MACHINE,
     )
 
 
@@ -190,8 +244,10 @@ GroupModel = some_keys(ModelConfig, "GroupModel", but={"critic", "chunk"})
 
 class GroupConfig(Section):
     ppo: GroupPPO | None = key(None, "The ppo keys that differ for this group")  # type: ignore[valid-type]
-    model: GroupModel | None = key(None, "The model keys that differ for its actor")  # type: ignore[valid-type]
-    frozen: Flag = key(False, "It acts from its weights, which stay as they are")
+    model: GroupModel | None = key(None, "The model keys that differ for its actor", MODEL)  # type: ignore[valid-type]
+    frozen: Flag = key(
+        False, "It acts from its weights, which stay as they are", LEARNING | CHANGEABLE
+    )
 
 
 class LeagueConfig(Section):
@@ -207,11 +263,15 @@ class LeagueConfig(Section):
         None, "{name: [glob, ...]}; null goes by env.teams, the agents' names, or their turns"
     )
     others: dict[Text, Text] = key(
-        {}, "league.others.NAME is also in the pool: random, a run, or module:callable"
+        {},
+        "league.others.NAME is also in the pool: random, a run, or module:callable",
+        LEARNING | CODE,
     )
 
 
 class CheckpointConfig(Section):
+    role = LOGGING
+
     every_seconds: NonNegative = key(120.0, "Time between checkpoints; 0 saves every update")
     keep: Annotated[int, Field(ge=2), NUMBER] = key(
         3, "Newest checkpoints to keep, beside the best"
@@ -222,52 +282,78 @@ class CheckpointConfig(Section):
 
 
 class EvalEnvConfig(Section):
-    kwargs: dict[Text, Plain] = key({}, "Entries of env.kwargs that differ in evaluation")
+    kwargs: dict[Text, Plain] = key(
+        {}, "Entries of env.kwargs that differ in evaluation", SCORING | CODE
+    )
 
 
 class EvalConfig(Section):
+    role = LOGGING
+
     every_steps: Count | None = key(None, "Evaluate this often and at the end; null never does")
     episodes: Count = key(32, "Whole episodes per evaluation")
-    sample: Flag = key(False, "Sample actions instead of playing greedily")
+    sample: Flag = key(False, "Sample actions instead of playing greedily", SCORING)
     video: Flag = key(False, "Put one episode of each evaluation in TensorBoard")
     env: EvalEnvConfig = Field(default_factory=EvalEnvConfig)
 
 
 class CallbackConfig(Section):
-    id: Text | None = key(..., "A class or function, as file.py:Name; null switches it off")
-    kwargs: dict[Text, Plain] = key({}, "Passed to its constructor")
+    id: Text | None = key(
+        ...,
+        "A class or function, as file.py:Name; null switches it off",
+        LEARNING | CHANGEABLE | CODE,
+    )
+    kwargs: dict[Text, Plain] = key({}, "Passed to its constructor", LEARNING | CODE)
 
 
 class Config(Section):
     """The settings of one run. Each key is an attribute, as in `config.ppo.lr`, and is fixed."""
 
-    steps: Count = key(1_000_000, "Environment steps to train for, over all ranks")
+    steps: Count = key(
+        1_000_000, "Environment steps to train for, over all ranks", LEARNING | CHANGEABLE
+    )
     schedule_steps: Count | None = key(None, "The horizon of every schedule; null takes steps")
     seed: Annotated[int, Field(ge=0, lt=2**63), NUMBER] | Auto = key(
-        "auto", "Seeds the weights, the sampling and the environments; auto draws one"
+        "auto", "Seeds the weights, the sampling and the environments; auto draws one", RUN
     )
-    device: Device = key("auto", "cpu, cuda or cuda:N; auto takes CUDA where it works")
+    device: Device = key("auto", "cpu, cuda or cuda:N; auto takes CUDA where it works", MACHINE)
     threads: Annotated[int, Field(ge=1, le=1024), NUMBER] | Auto = key(
-        "auto", "Torch's CPU threads"
+        "auto", "Torch's CPU threads", MACHINE
     )
     precision: Choice[Literal["tf32", "float32", "bfloat16"]] = key(
-        "tf32", "Of the networks' matrix products; tf32 is float32 on a CPU"
+        "tf32", "Of the networks' matrix products; tf32 is float32 on a CPU", LEARNING | CHANGEABLE
     )
     replay: Choice[Literal["auto", "all", "off"]] = key(
-        "auto", "Replay the built-in models and losses, all also your own, or off: plain PyTorch"
+        "auto",
+        "Replay the built-in models and losses, all also your own, or off: plain PyTorch",
+        MACHINE,
     )
-    cpu_tapes: Flag = key(True, "Replay recorded kernel calls on a CPU; false keeps the fused GRU")
-    cuda_graphs: Flag = key(False, "Replay the rollout and the update as CUDA graphs")
-    compile: Flag = key(False, "Fuse acting, the losses and built-in tasks with torch.compile")
-    histograms: Flag = key(False, "Put histograms of actions, values and advantages in TensorBoard")
-    name: Text | None = key(None, "Names the run folder; null takes the environment's name")
-    run_dir: Text | None = key(None, "The run folder; null takes the next free runs/NAME-N")
-    init_from: Text | None = key(None, "A run or checkpoint whose weights this new run starts from")
+    cpu_tapes: Flag = key(
+        True, "Replay recorded kernel calls on a CPU; false keeps the fused GRU", MACHINE
+    )
+    cuda_graphs: Flag = key(False, "Replay the rollout and the update as CUDA graphs", MACHINE)
+    compile: Flag = key(
+        False, "Fuse acting, the losses and built-in tasks with torch.compile", MACHINE
+    )
+    histograms: Flag = key(
+        False, "Put histograms of actions, values and advantages in TensorBoard", LOGGING
+    )
+    name: Text | None = key(
+        None, "Names the run folder; null takes the environment's name", LOGGING
+    )
+    run_dir: Text | None = key(None, "The run folder; null takes the next free runs/NAME-N", RUN)
+    init_from: Text | None = key(
+        None, "A run or checkpoint whose weights this new run starts from", LEARNING | CODE
+    )
     groups: Choice[Literal["auto", "shared", "separate"]] | Globs = key(
-        "auto", "Who shares an actor; auto joins agents with equal spaces and names but a number"
+        "auto",
+        "Who shares an actor; auto joins agents with equal spaces and names but a number",
+        MODEL,
     )
     fixed: dict[Text, Text] = key(
-        {}, "fixed.GROUP or .AGENT is not trained and plays as: random, a run, or module:callable"
+        {},
+        "fixed.GROUP or .AGENT is not trained and plays as: random, a run, or module:callable",
+        LEARNING | CHANGEABLE | CODE,
     )
     per_group: dict[Text, GroupConfig | None] = key(
         {},
@@ -277,7 +363,9 @@ class Config(Section):
         {},
         "callbacks.NAME.id=file.py:Class adds one, and callbacks.NAME.kwargs.* are its arguments",
     )
-    trust: Flag = key(False, "Let a run under fixed or league.others import its model code")
+    trust: Flag = key(
+        False, "Let other people's runs choose code and paths; it is never stored", MACHINE
+    )
     env: EnvConfig = Field(default_factory=EnvConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
@@ -308,7 +396,6 @@ class Config(Section):
         The first may name a preset, a file or a run folder. The others override single keys.
         """
         tree, origin = sources.load(words, keys_of(cls))
-        origin = dataclasses.replace(origin, stored=cls(**tree) if origin.run else None)
         return cls(**sources.override(tree, list(origin.changes)))._with(origin)
 
     def replace(self, *changes: str | Mapping[str, Any]) -> "Config":
@@ -380,9 +467,36 @@ def from_yaml(text: str) -> Config:
     return Config(**documents.read_value(text, "A checkpoint's config"))
 
 
+def revised(config: Config, changes: Mapping[str, Any]) -> Config:
+    """For changes that the program makes. What came from a run does not become the user's word."""
+    tree = apply(read_settings(changes, keys_of(Config)), config.model_dump(exclude_unset=True))
+    return Config(**tree)._with(config._provenance)
+
+
 def of_run(config: Config, run: Path) -> Config:
     """The config as one that `run` names, so that its code is imported only if that is trusted."""
-    return config._with(Provenance(run, config))
+    given = config.model_dump(exclude_unset=True, exclude=set(sources.NEVER_INHERITED))
+    return Config(**given)._with(Provenance(run))
+
+
+def run_of(config: Config) -> Path | None:
+    """The run folder that the config was read from."""
+    return config._provenance.run
+
+
+def file_of(config: Config) -> Path | None:
+    """The file that the config was loaded from."""
+    return config._provenance.file
+
+
+def was_set(config: Config, key: str) -> bool:
+    """Whether the user has set this key, over what a preset, a file or a run says."""
+    return config._provenance.was_set(key)
+
+
+def as_stored(config: Config) -> Config:
+    """What a run keeps of its config."""
+    return revised(config, sources.NEVER_INHERITED)
 
 
 def without_default_preset(config: Config) -> Config:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from mappo.config.settings import Setting
 
@@ -10,7 +9,6 @@ from mappo.config.settings import Setting
 @dataclass(frozen=True)
 class Provenance:
     run: Path | None = field(default=None, compare=False)  # the run folder that it was read from
-    stored: Any = field(default=None, compare=False)  # that run's own config
     default_preset: bool = field(default=False, compare=False)  # taken since nothing was named
     changes: tuple[Setting, ...] = field(default=(), compare=False)  # the caller's, in order
     file: Path | None = field(default=None, compare=False)  # that it was loaded from

@@ -1,11 +1,12 @@
 """What every section of the config has in common, and what pydantic knows about each key."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, get_args, get_origin
+from typing import Any, ClassVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, create_model, model_serializer
 
+from mappo.config.roles import Role
 from mappo.config.scalars import is_null
 from mappo.config.values import Plain
 
@@ -14,6 +15,7 @@ _SIGNS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveM
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+    role: ClassVar[Role] = Role.LEARNING  # of each key that states none
 
 
 class Changes(Section):
@@ -29,7 +31,9 @@ class Changes(Section):
 
 def some_keys(section: type[Section], name: str, but: set[str]) -> type[Changes]:
     fields: Any = {k: (x.annotation, x) for k, x in section.model_fields.items() if k not in but}
-    return create_model(name, __base__=Changes, __module__=section.__module__, **fields)
+    changes = create_model(name, __base__=Changes, __module__=section.__module__, **fields)
+    changes.role = section.role
+    return changes
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Key:
     annotation: Any
     default: Any = None
     help: str = ""
+    role: Role = Role.LEARNING
 
     def read(self, value: Any) -> Any:
         """The value as the key's own type. Raises pydantic's `ValidationError`."""
@@ -81,11 +86,12 @@ class Key:
     @cached_property
     def entry(self) -> "Key | None":
         """What `KEY.NAME` accepts, if the key takes a mapping."""
-        return self if self.annotation is Plain else _entry(self.annotation)
+        found = self if self.annotation is Plain else _entry(self.annotation)
+        return found and replace(found, role=self.role)
 
 
 @cache
-def keys_of(section: type[BaseModel]) -> dict[str, Key]:
+def keys_of(section: type[Section]) -> dict[str, Key]:
     """Every key under a section, by its dotted name."""
     keys: dict[str, Key] = {}
     for name, field in section.model_fields.items():
@@ -93,7 +99,9 @@ def keys_of(section: type[BaseModel]) -> dict[str, Key]:
         if type(annotation) is type(Section):
             keys |= {f"{name}.{inner}": key for inner, key in keys_of(annotation).items()}
         else:
-            keys[name] = Key(annotation, field.default, field.description or "")
+            stated: Any = field.json_schema_extra
+            role = Role(stated["role"]) if stated else section.role
+            keys[name] = Key(annotation, field.default, field.description or "", role)
     return keys
 
 

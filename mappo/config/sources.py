@@ -14,6 +14,8 @@ from mappo.config.settings import Keys, Setting, apply, read_settings
 from mappo.errors import UsageError
 
 DEFAULT_PRESET = "spread"
+# Where to write and whom to trust is for the user to say each time, and never for a run.
+NEVER_INHERITED = {"run_dir": None, "trust": False}
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -44,7 +46,9 @@ def load(words: Sequence[str | os.PathLike[str]], keys: Keys) -> tuple[dict[str,
     tree.setdefault("name", path.stem)
     is_run = source is not None and path.parent == Path(os.path.expanduser(source))
     run = path.parent if is_run else None
-    return tree, Provenance(run, None, source is None, tuple(overrides), path)
+    if run:
+        tree = {name: x for name, x in tree.items() if name not in NEVER_INHERITED}
+    return tree, Provenance(run, source is None, tuple(overrides), path)
 
 
 def override(tree: dict[str, Any], settings: list[Setting]) -> dict[str, Any]:

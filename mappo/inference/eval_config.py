@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from mappo.config import Config
+from mappo.config.keys import revised
 
 MOST_PROCESSES = 8
 
 
 def for_evaluation(config: Config) -> Config:
     """The config with `eval.env.kwargs` laid over `env.kwargs`."""
-    return config.replace({"env.kwargs": _merged(config.env.kwargs, config.eval.env.kwargs)})
+    return revised(config, {"env.kwargs": _merged(config.env.kwargs, config.eval.env.kwargs)})
 
 
 def most_envs(config: Config) -> int | None:

@@ -12,7 +12,7 @@ from mappo.inference.match import Match, Score
 from mappo.inference.setup import EvaluationSetup, read_changes, run_config, set_up
 from mappo.models.networks import Maker
 from mappo.policy import Policy
-from mappo.run.files import write_atomically
+from mappo.run.atomic import write_atomically
 from mappo.run.policy_file import run_around
 
 

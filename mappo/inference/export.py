@@ -17,8 +17,8 @@ from torch import Tensor
 from mappo.errors import UsageError
 from mappo.inference.greedy import GreedyActor, Port
 from mappo.policy import Policy
+from mappo.run.atomic import write_atomically
 from mappo.run.description import group_to_json
-from mappo.run.files import write_atomically
 
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 OPSET = 18

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mappo.adapters.native import native_values, stack_values
-from mappo.config.keys import Config, ModelConfig, from_yaml, opponents_named
+from mappo.config.keys import Config, ModelConfig, from_yaml, opponents_named, run_of, was_set
 from mappo.errors import UsageError
 from mappo.models.distribution import Distribution
 from mappo.models.networks import OwnModels
@@ -29,14 +29,19 @@ def held_opponents(config: Config) -> dict[str, SavedPolicy]:
 
     A fixed one goes by its group, and one of a league by its key.
     """
-    origin = config._provenance
-    named = {key: how for key, how in opponents_named(config).items() if not origin.was_set(key)}
-    experiment = checkpoints.newest_experiment(origin.run) if origin.run and named else None
+    run = run_of(config)
+    named = {key: how for key, how in opponents_named(config).items() if not was_set(config, key)}
+    experiment = checkpoints.newest_experiment(run) if run and named else None
     if experiment is None:
         return {}
     trained = opponents_named(from_yaml(experiment.config))
     kept = (key.removeprefix("fixed.") for key, how in named.items() if trained.get(key) == how)
     return {name: experiment.opponents[name] for name in kept if name in experiment.opponents}
+
+
+def held_keys(held: Mapping[str, SavedPolicy]) -> set[str]:
+    """The keys that name these opponents. The paths in them are not read."""
+    return {name if name.startswith("league.others.") else f"fixed.{name}" for name in held}
 
 
 def fixed_players(

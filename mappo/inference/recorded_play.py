@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mappo.adapters.native import stack_observations, stack_values
 from mappo.adapters.values import from_one_hot
-from mappo.errors import MappoError, UsageError
-from mappo.groups import listing, stem
+from mappo.errors import MappoError, UsageError, listing
+from mappo.groups import stem
 from mappo.models.players import GroupPolicy
 from mappo.spaces import Leaf, leaves, nest
 from mappo.spec import AgentID, GroupSpec, Slots

@@ -11,14 +11,14 @@ import torch
 
 from mappo.adapters.source import EnvSource, open_source
 from mappo.config import Config, parse_overrides
-from mappo.config.keys import ModelConfig
-from mappo.errors import MappoWarning, UsageError
-from mappo.groups import as_globs, assign_groups, listing, single_out
+from mappo.config.keys import ModelConfig, revised
+from mappo.config.roles import EVERY_ROLE
+from mappo.errors import MappoWarning, UsageError, listing
+from mappo.groups import as_globs, assign_groups, single_out
 from mappo.inference.eval_config import for_evaluation, most_envs
-from mappo.inference.fixed import fixed_players, held_opponents
+from mappo.inference.fixed import fixed_players, held_keys, held_opponents
 from mappo.models.players import Player
-from mappo.run import stored_config
-from mappo.run.folder import CONFIG
+from mappo.run.record import RunRecord
 from mappo.run.trust import allow_config
 from mappo.spec import EnvSpec, GroupSpec
 from mappo.system.devices import resolve_device
@@ -52,11 +52,11 @@ def read_changes(overrides: Iterable[str]) -> dict[str, Any]:
 
 def run_config(run: Path) -> Config:
     """The run's config, with a warning of whatever has happened to its file."""
-    stored = stored_config.read(run)
-    edits = [text for key, text in stored.edits.items() if key.startswith(CHANGEABLE)]
-    for note in [*stored.notes, *(f"{run / CONFIG} has been edited: {x}." for x in edits)]:
+    record = RunRecord.read(run)
+    others = [key for key in record.edits() if not key.startswith(CHANGEABLE)]
+    for note in record.notes(EVERY_ROLE, but=others):
         warnings.warn(note, MappoWarning, stacklevel=3)
-    return stored.config
+    return record.current_config()
 
 
 def set_up(
@@ -75,25 +75,24 @@ def set_up(
 
     # The models come from the policy file, which asks for trust itself.
     unused: dict[str, Any] = {f"model.{role}": None for role in ("encoder", "actor", "critic")}
-    unused |= {"per_group": {}, "callbacks": {}, "league.others": {}, "device": "cpu"}
+    unused |= {"per_group": {}, "callbacks": {}, "league.others": {}, "init_from": None}
+    unused |= {"eval.env.kwargs": {}, "device": "cpu", "trust": trust}
     unused |= {"groups": "auto"} if regrouped else {}
-    kwargs = {"env.kwargs": for_evaluation(stored).env.kwargs}  # a new env.id drops them
-    config = stored.replace(unused, {"env.id": None} if env else {}).replace(kwargs)
-    config = config.replace(changes)
+    unused |= {"env.id": None} if env else {}
+    config = revised(for_evaluation(stored), unused).replace(changes)
     if env is None and config.env.id is None:
         raise UsageError(
             "Nothing beside this policy names its environment. Add env.id=... (or env= in Python)."
         )
     device = resolve_device(config.device)
-    with allow_config(config, trust):
+    held = held_opponents(config)
+    with allow_config(config, unused=held_keys(held)):
         source = open_source(config.env, env, device)
         spec = assign_groups(source.spec, config.groups if regrouped else "auto")
         with suppress(UsageError):  # the run's groups need not fit another environment
             spec = assign_groups(source.spec, config.groups)
         spec, fixed = _with_fixed(spec, kept, asked)
-        # The run's own trust, which was just checked, does not pass to runs that the caller names.
-        trust = trust or (stored.trust and fixed.items() <= kept.items())
-        players = fixed_players(spec, fixed, ModelConfig(), device, trust, held_opponents(config))
+        players = fixed_players(spec, fixed, ModelConfig(), device, trust, held)
     players = {name: player.to(device) for name, player in players.items()}
     return EvaluationSetup(
         None if env else config.env.id,

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mappo.errors import UsageError
-from mappo.groups import listing
+from mappo.errors import UsageError, listing
 from mappo.models.players import ActorState, GroupPolicy, PolicyStep
 from mappo.spec import AgentID, Slots
 from mappo.trees import tree_map

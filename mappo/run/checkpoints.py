@@ -10,10 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from mappo.errors import MappoWarning, UsageError
+from mappo.run.atomic import write_atomically, writing
 from mappo.run.experiment import Experiment
-from mappo.run.files import DamagedFile, pack, unpack, write_atomically, writing
+from mappo.run.files import DamagedFile, checksum, pack, unpack
 from mappo.run.plain_state import PlainState
 from mappo.run.policy_file import POLICY, SavedPolicy, actor_prefix
+from mappo.run.signatures import is_signed, sign
 
 FOLDER, BEST = "checkpoints", "best.safetensors"
 
@@ -46,6 +48,14 @@ class Checkpoint:
     # Each rank's, by name. None stands for a state that could not be stored.
     callbacks: list[dict[str, PlainState | None]] = field(default_factory=list)
     frozen: dict[str, bool] = field(default_factory=dict)  # where code has overruled the config
+    signed: bool = True  # whether this user wrote it
+
+    def env_calls(self) -> list[str]:
+        """What a resume would do to the environments."""
+        states = filter(None, (states.get("(environments)") for states in self.callbacks))
+        return sorted(
+            {f"trainer.envs.{x[0]}({x[1]!r:.80})" for state in states for x in state.tree}
+        )
 
     def to_bytes(self) -> bytes:
         tensors = dict(self.shared)
@@ -73,6 +83,7 @@ class Checkpoint:
             run["experiment"] = vars(self.experiment) | {"opponents": descriptions}
             for name, opponent in opponents.items():
                 tensors |= _under(f"fixed/{name}/", opponent.tensors)
+        run["signature"] = sign([run["callbacks"], checksum("", _of_callbacks(tensors))])
         return pack({"policy": self.policy, "checkpoint": run}, tensors)
 
     @classmethod
@@ -81,6 +92,8 @@ class Checkpoint:
         if "checkpoint" not in document:
             raise UsageError(f"{path} is a policy, not a checkpoint.")
         run = document["checkpoint"]
+        content = [run.get("callbacks"), checksum("", _of_callbacks(tensors))]
+        signed = is_signed(content, run.get("signature"))
         episodes = [_take(f"rank{rank}/", tensors) for rank in range(run["ranks"])]
         callbacks: list[dict[str, PlainState | None]] = []
         for rank, states in enumerate(run.get("callbacks", [])):
@@ -96,7 +109,7 @@ class Checkpoint:
             experiment = Experiment(**experiment | {"opponents": opponents})
         counters, changed = Counters(**run["counters"]), run.get("changed_layers", {})
         parts = (tensors, episodes, run["device"], changed, experiment, callbacks)
-        return cls(counters, document["policy"], *parts, frozen=run.get("frozen", {}))
+        return cls(counters, document["policy"], *parts, run.get("frozen", {}), signed)
 
 
 def save(run: Path, checkpoint: Checkpoint, keep: int, best: Checkpoint | None) -> None:
@@ -146,6 +159,16 @@ def listed(run: Path) -> list[Path]:
 def saved_steps(run: Path) -> int:
     """The steps of the newest checkpoint, by its name."""
     return next((int(path.stem.removeprefix("step-")) for path in _by_age(run)), 0)
+
+
+def has_best(run: Path) -> bool:
+    with suppress(DamagedFile):
+        return bool(unpack(run / FOLDER / BEST))
+    return False
+
+
+def _of_callbacks(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.cpu() for name, x in tensors.items() if name.startswith("callbacks/")}
 
 
 def _under(prefix: str, tensors: Mapping[Any, Tensor]) -> dict[str, Tensor]:

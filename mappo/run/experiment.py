@@ -4,9 +4,6 @@ from dataclasses import dataclass, field
 
 from mappo.run.policy_file import SavedPolicy
 
-HISTORY = "resumed."  # starts the keys of `in_code` that note a change made on a resume
-BY_HAND = "by_hand."  # starts those that note what a script changed outside the callbacks
-
 
 @dataclass(frozen=True)
 class Experiment:

@@ -1,14 +1,12 @@
-"""Writing that a crash cannot tear, and the one file format of policies and checkpoints.
+"""The one file format of policies and checkpoints.
 
-That format is safetensors, whose header holds a JSON document and a checksum. Reading it runs
+It is safetensors, whose header holds a JSON document and a checksum. Reading it runs
 no code.
 """
 
 import hashlib
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,46 +15,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from mappo.errors import RunError, UsageError
-
-FORMAT = 3
-PARTIAL = ".partial"
+from mappo.errors import UsageError
+from mappo.run import FORMAT
 
 
 class DamagedFile(UsageError):
     """The file is not whole, or is not ours."""
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Explain a failure to write."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. Free "
-            "some space or fix the folder, then resume."
-        ) from error
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """The file is either as it was or wholly new, also after a power cut."""
-    partial = path.with_name(path.name + PARTIAL)
-    with writing(path):
-        try:
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    with suppress(OSError):  # not every system can flush a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def pack(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bytes:

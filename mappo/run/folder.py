@@ -11,10 +11,10 @@ from filelock import FileLock, Timeout
 from mappo.errors import UsageError
 from mappo.groups import letters
 from mappo.run import record
-from mappo.run.files import PARTIAL, write_atomically
-from mappo.run.record import RECORD
+from mappo.run.atomic import PARTIAL, write_atomically
+from mappo.run.record import CONFIG, RECORD
 
-CONFIG, LOCK = "config.yaml", ".lock"
+LOCK = ".lock"
 _SIGNS_OF_A_RUN = (CONFIG, "metrics.jsonl", "checkpoints", "policy.safetensors")
 _held: WeakSet["RunFolder"] = WeakSet()  # by this process
 
@@ -72,7 +72,7 @@ class RunFolder:
 def refuse_existing(run_dir: str | None) -> None:
     path = Path(os.path.expanduser(run_dir or ""))
     # Our own run.json alone is what a start leaves that was killed at once.
-    signs = (*_SIGNS_OF_A_RUN, *[RECORD] * ("signature" not in record.read(path)))
+    signs = (*_SIGNS_OF_A_RUN, *[RECORD] * ("signature" not in record.entries(path)))
     if run_dir and any(os.path.lexists(path / name) for name in signs):
         raise UsageError(
             f"{run_dir} already holds a run. Continue it with --resume, or choose another run_dir."

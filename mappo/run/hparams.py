@@ -21,7 +21,7 @@ from mappo.run import record
 
 def summary_value(run: Path, config: Config) -> Any:
     data = plugin_data_pb2.HParamsPluginData()
-    for name, value in columns(config, record.mapping(run, "in_code")).items():
+    for name, value in columns(config, record.entries(run).get("in_code", {})).items():
         cell = data.session_start_info.hparams[name]
         setattr(cell, "string_value" if isinstance(value, str) else "number_value", value)
     return summary_pb2.Summary.Value(

@@ -11,17 +11,16 @@ from typing import Any
 from torch import Tensor
 
 from mappo.config.keys import ModelConfig
-from mappo.errors import MappoWarning, UsageError
-from mappo.groups import is_group_name, listing
+from mappo.errors import MappoWarning, UsageError, listing
+from mappo.groups import is_group_name
 from mappo.models.changes import changed_layers, list_changes
 from mappo.models.features import is_flat
 from mappo.models.networks import Maker, OwnModels, build_policy
 from mappo.models.players import GroupPolicy
 from mappo.run.description import entries, group_from_json, group_to_json
 from mappo.run.files import DamagedFile, checksum, unpack
-from mappo.run.folder import CONFIG
-from mappo.run.record import RECORD
-from mappo.run.trust import Untrusted, allow
+from mappo.run.record import CONFIG, RECORD
+from mappo.run.trust import Untrusted, allow_model
 from mappo.spaces import flat_width, leaves
 from mappo.spec import GroupSpec
 from mappo.system.imports import load_object
@@ -198,7 +197,7 @@ def _makers(saved: SavedPolicy, code: dict[str, str], given: OwnModels, trust: b
 def _imported(key: str, name: str, run: Path | None, trust: bool, passable: bool) -> Maker:
     role = key.rpartition(".")[2]
     try:
-        with allow(run, {f"model.{role}" if key == role else key: name}, trust):
+        with allow_model(run, f"model.{role}" if key == role else key, name, trust):
             return load_object(name)
     except Untrusted:
         start = f"Pass the class as {role}=, or, if" if passable else "If"

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from mappo.config import Config
+from mappo.config.keys import as_stored
 from mappo.errors import RunError
 from mappo.run import checkpoints, record
 from mappo.run.checkpoints import Checkpoint
@@ -40,7 +41,7 @@ class Recorder:
         if not self._ranks.rank:
             with signals.deferred():
                 self._folder = self._folder or RunFolder.create(config.run_dir, str(config.name))
-                stored = config.replace({"run_dir": None})  # so training from it starts a new run
+                stored = as_stored(config)
                 self._folder.record(stored.to_yaml(), entries(self._folder.path))
                 self._log = MetricsLog(self._folder.path, boundary.counters, stored)
         self.path = Path(self._ranks.gather(str(self._folder.path) if self._folder else "")[0])

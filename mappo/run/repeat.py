@@ -1,30 +1,31 @@
 """A new run from the config of an earlier one, and what that config does not carry over."""
 
 from collections.abc import Container
+from contextlib import suppress
 
 from mappo.config import Config
-from mappo.run import header, record
-from mappo.run.experiment import HISTORY
-from mappo.run.folder import CONFIG
+from mappo.config.keys import file_of, was_set
+from mappo.errors import UsageError
+from mappo.run.record import CONFIG, RESUMED, RunRecord
 
 
 def repeat_notes(config: Config, given: Container[str] = ()) -> list[str]:
     """`given` has the keys of what the new run is given in code."""
-    origin = config._provenance
-    if not (origin.file and origin.file.name == CONFIG and origin.file.is_file()):
+    file, notes = file_of(config), []
+    if not (file and file.name == CONFIG and file.is_file()):
         return []
-    run, notes = origin.file.parent, []
-    for key, text in record.mapping(run, "in_code").items():
-        named = origin.was_set(key if key.startswith("model.") else f"{key}.id")
-        if not (key in given or named or key.startswith(HISTORY)):
+    with suppress(UsageError):
+        record = RunRecord.read(file.parent)
+        for key, text in (record.in_code or {}).items():
+            named = was_set(config, key if key.startswith("model.") else f"{key}.id")
+            if not (key in given or named or key.startswith(RESUMED)):
+                notes.append(
+                    f"{record.folder} was given {key}={text} in code. Its config does not hold "
+                    "that, so the new run goes without. To repeat the run, give it again."
+                )
+        if record.lost:
             notes.append(
-                f"{run} was given {key}={text} in code. Its config does not hold that, so the new "
-                "run goes without. To repeat the run, give it again."
+                f"{record.lost} So the new run takes the defaults for the keys that it lacks. "
+                f"`mappo train --resume {record.folder}` writes it anew."
             )
-    experiment = header.experiment(run)
-    if experiment and header.is_cut(origin.file, experiment["config"]):
-        notes.append(
-            f"{origin.file} is cut short, so the new run takes the defaults for the keys that it "
-            f"lacks. `mappo train --resume {run}` writes it anew."
-        )
     return notes

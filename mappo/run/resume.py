@@ -1,31 +1,22 @@
 """Opening a run again: its config with the allowed changes, its lock and its newest checkpoint."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mappo.config import Config, parse_overrides
-from mappo.config.keys import is_frozen
+from mappo.config.flat import differences, role_of, settings
+from mappo.config.keys import is_frozen, revised
+from mappo.config.roles import RESUMABLE, Role
 from mappo.errors import MappoWarning, UsageError
-from mappo.run import checkpoints, stored_config
+from mappo.run import checkpoints, trust
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.experiment import Experiment
-from mappo.run.folder import CONFIG, LOCK, RunFolder, find_run
-from mappo.run.machine_keys import auto_again
-from mappo.run.record import RECORD
+from mappo.run.folder import LOCK, RunFolder, find_run
+from mappo.run.record import CONFIG, RECORD, RunRecord
 from mappo.system.ranks import Ranks
-
-# Keys that say how long and where a run goes on, or where its code now lies; not what it learns.
-CHANGEABLE = (
-    *("steps", "device", "threads", "precision", "replay", "cpu_tapes", "cuda_graphs", "compile"),
-    *("checkpoint.", "eval.", "rollout.workers", "rollout.pin_workers"),
-    *("ppo.block_steps", "env.timeout_seconds", "env.per_process", "env.restarts", "histograms"),
-    *("env.max_items", "env.max_edges"),
-    *("env.id", "model.encoder", "model.actor", "model.critic", "fixed.", "trust"),
-)
-_NAMES_CODE = ("env.id", "model.", "per_group", "fixed", "league", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -33,10 +24,13 @@ class Origin:
     """What a trainer starts from. A new run has only its config."""
 
     config: Config
-    run: Path | None = None
+    record: RunRecord | None = None
     folder: RunFolder | None = None  # on rank 0
     checkpoint: Checkpoint | None = None
-    trust: bool = False
+
+    @property
+    def run(self) -> Path | None:
+        return self.record.folder if self.record else None
 
     @property
     def experiment(self) -> Experiment | None:
@@ -44,11 +38,13 @@ class Origin:
 
 
 @contextmanager
-def reopen(run: Path, overrides: Iterable[str], trust: bool, ranks: Ranks) -> Iterator[Origin]:
+def reopen(run: Path, overrides: Iterable[str], ranks: Ranks) -> Iterator[Origin]:
     """If the block fails, the run is as it was and unlocked; if not, the caller owns the folder."""
-    path, changes = _find(run), parse_overrides(overrides)
-    stored = _stored(path, changes)
-    config = _changed(auto_again(path, stored), changes, path)
+    path, overrides = _find(run), list(overrides)
+    record = RunRecord.read(path)
+    stored, config = record.current_config(), resumed_config(record, overrides)
+    _check_changes(record, config, parse_overrides(overrides))
+    trust.refuse_links(path, config.trust)
     with ExitStack() as undo:
         folder = None if ranks.rank else undo.enter_context(closing(RunFolder(path)))
         checkpoint, damaged = checkpoints.newest(path)
@@ -58,12 +54,33 @@ def reopen(run: Path, overrides: Iterable[str], trust: bool, ranks: Ranks) -> It
                 f"{path} already has {done:,} steps, and steps is a run's total. To train for "
                 f"{config.steps:,} more, give steps={done + config.steps}."
             )
-        if checkpoint and _scoring(config) != _scoring(stored):
+        if checkpoint and not (_scoring(config) == _scoring(stored) and checkpoints.has_best(path)):
             checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, best=None))
-        yield Origin(config, path, folder, checkpoint, trust)
+        if checkpoint and not (config.trust or checkpoint.signed):
+            trust.refuse(path, checkpoint.env_calls())
+        yield Origin(revised(config, {"run_dir": str(path)}), record, folder, checkpoint)
         for file in damaged if folder else ():
             file.replace(file.with_suffix(".damaged"))
         undo.pop_all()
+
+
+def resumed_config(record: RunRecord, overrides: Iterable[str]) -> Config:
+    """The run's config with the user's changes, and `auto` again for what fitted its machine."""
+    stored = record.current_config()
+    machine = settings(stored, Role.MACHINE)
+    chosen = {key: "auto" for key, x in machine.items() if record.auto.get(key, "auto") == x}
+    changes = parse_overrides(overrides)
+    # The code of an environment may move, and keeps its arguments and the run's name.
+    moved = {"env.id": changes["env.id"]} if "env.id" in changes else {}
+    return revised(stored, chosen | moved).replace(changes)
+
+
+def chosen_values(asked: Config, resolved: Config) -> dict[str, object]:
+    """What each `auto` that fits the machine became."""
+    automatic = {key for key, x in settings(asked, Role.MACHINE).items() if x == "auto"}
+    return {
+        k: x for k, x in settings(resolved, Role.MACHINE).items() if k in automatic and x != "auto"
+    }
 
 
 def _find(run: Path) -> Path:
@@ -78,49 +95,37 @@ def _find(run: Path) -> Path:
     return path
 
 
-def _stored(run: Path, changes: Mapping[str, object]) -> Config:
-    """The run's config, unless its file has been edited into another experiment."""
-    stored = stored_config.read(run)
-    fixed = (key for key in stored.edits if key != "name" and not _can_change(key, stored.trained))
-    if edits := [stored.edits[key] for key in fixed]:
+def _check_changes(record: RunRecord, config: Config, given: Container[str]) -> None:
+    """Neither its file nor the user's words may turn the run into another experiment."""
+    run, edits = record.folder, record.edits()
+    if fixed := [edits[key] for key in _forbidden(record.config, record.written)]:
         raise UsageError(
-            f"{run / CONFIG} is not what the run was trained with: {'; '.join(edits[:8])}. Undo "
+            f"{run / CONFIG} is not what the run was trained with: {'; '.join(fixed[:8])}. Undo "
             "that, or delete the file to use the checkpoint's copy. To train with other settings, "
             f"start a new run with init_from={run}."
         )
-    moved = [
-        x for key, x in stored.edits.items() if key.startswith(_NAMES_CODE) and key not in changes
-    ]
-    for note in [*stored.notes, *(f"{run / CONFIG} has been edited: {x}." for x in moved)]:
+    same_folder = config.run_dir and Path(config.run_dir).expanduser().resolve() == run.resolve()
+    for key in _forbidden(
+        record.written, revised(config, {"run_dir": None}) if same_folder else config
+    ):
+        raise UsageError(
+            f"A resumed run cannot change {key}. Start a new run from its weights with "
+            f"init_from={run}. It can change {', '.join(settings(Config(), RESUMABLE))}, fixed.*, "
+            "per_group.GROUP.frozen and callbacks.NAME.id."
+        )
+    for note in record.notes(Role.CODE, but=given):
         warnings.warn(note, MappoWarning, stacklevel=5)
-    return stored.config
 
 
-def _can_change(key: str, config: Config) -> bool:
-    """A callback can be moved, added or switched off, but keeps its arguments."""
-    if (parts := key.split("."))[0] == "callbacks":
-        return parts[2:] in ([], ["id"]) or not config.callbacks.get(parts[1])
-    if parts[0] == "per_group" and parts[2:] == ["frozen"]:
-        return True
-    if parts[0] == "per_group" and parts[2:3] == ["model"]:
-        key = ".".join(parts[2:])
-    return f"{key}.".startswith(tuple(name.rstrip(".") + "." for name in CHANGEABLE))
-
-
-def _changed(stored: Config, changes: Mapping[str, object], run: Path) -> Config:
-    for key, value in changes.items():
-        if not _can_change(key, stored) and stored.replace({key: value}) != stored:
-            allowed = ", ".join(k + "*" * k.endswith(".") for k in CHANGEABLE)
-            raise UsageError(
-                f"A resumed run cannot change {key}. Start a new run from its weights with "
-                f"init_from={run}. It can change {allowed}, per_group.GROUP.frozen "
-                "and callbacks.NAME.id."
-            )
-    kept = {"env.kwargs": stored.env.kwargs, "name": stored.name}  # a new env.id would drop them
-    return stored.replace(changes).replace(kept | {"run_dir": str(run)})
+def _forbidden(before: Config, now: Config) -> list[str]:
+    """A callback that is added or dropped takes its arguments along."""
+    had, has = ({k for k, x in c.callbacks.items() if x and x.id} for c in (before, now))
+    whole = tuple(f"callbacks.{name}." for name in had ^ has)
+    changed = (key for key in differences(before, now) if not key.startswith(whole))
+    return [key for key in changed if not role_of(key) & RESUMABLE]
 
 
 def _scoring(config: Config) -> tuple[object, ...]:
     """How the best checkpoint is scored. Scores by different rules cannot be compared."""
-    rule = (config.eval.sample, config.eval.env.kwargs) if config.eval.every_steps else None
+    rule = settings(config, Role.SCORING) if config.eval.every_steps else None
     return config.checkpoint.best, rule, {x for x in config.per_group if is_frozen(config, x)}

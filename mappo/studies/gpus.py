@@ -4,6 +4,7 @@ Other processes find that out, since a process keeps GPU memory from its first k
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from functools import cache
 import torch
 
 from mappo.system.devices import DeviceMemory, device_memory, kernel_problem
+from mappo.system.imports import child_import_path
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ def surveyed_problem(device: torch.device) -> str | None:
 @contextmanager
 def _visitor(count: int) -> Iterator[list[GPU]]:
     """What a new process finds. It stays on the GPUs until the block ends."""
-    command = [sys.executable, "-W", "ignore", "-m", __name__, str(count)]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+    command = [sys.executable, "-P", "-W", "ignore", "-m", __name__, str(count)]
+    pipe, variables = subprocess.PIPE, os.environ | child_import_path()
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as process:
         assert process.stdout
         crashed = json.dumps([[0, 0, "the process that tried it crashed"]] * count)
         found = json.loads(next((x for x in process.stdout if x.startswith("[[")), crashed))

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from mappo.config import Config
-from mappo.config.keys import GLOB_KEYS, from_yaml
+from mappo.config.flat import differences, value_text
+from mappo.config.keys import GLOB_KEYS, revised
 from mappo.errors import UsageError
-from mappo.run import header
+from mappo.run.record import RunRecord
 from mappo.studies.scores import SavedScore, read_score
 from mappo.studies.statistics import final_and_best
 
@@ -79,17 +80,19 @@ def read_run(folder: Path, metric: str = "return") -> Run:
                         per_episode.setdefault(name, []).append(value)
     except OSError as error:
         raise UsageError(f"Cannot read {folder / METRICS}: {error.strerror}.") from None
-    sweep, record = _sweep_around(folder), _document(folder / RECORD)
-    experiment = header.experiment(folder)
-    config, edited = _config(folder, experiment.get("config"))
-    record = experiment | record  # whose entries a resume writes before its next checkpoint
-    in_code = _texts(record.get("in_code"))
+    sweep, record = _sweep_around(folder), RunRecord.read(folder)
+    # A run may be renamed in its file, and a resume writes a new total there first.
+    config = revised(record.config, record.written.model_dump(include={"name", "steps"}))
+    edited = (
+        ["every key"] if record.unreadable or record.lost else differences(config, record.written)
+    )
+    in_code = record.in_code
     return Run(
         folder=folder,
         config=config,
         edited=edited,
         in_code={} if sweep and in_code is None else in_code,  # a sweep gives nothing in code
-        sources=_texts(record.get("sources")),
+        sources=record.sources,
         swept=tuple(map(str, grid)) if isinstance(grid := sweep.get("grid"), list) else (),
         steps=steps,
         stopped=stopped_at(folder) == steps,
@@ -131,35 +134,6 @@ def switched_off(config: Config) -> list[str]:
     return [name for name, callback in config.callbacks.items() if not (callback and callback.id)]
 
 
-def value_text(value: Any) -> str:
-    """As it could be typed. Unequal values give unequal text, and equal ones equal."""
-    if isinstance(value, str):
-        plain = value[:1].isalpha() and value not in ("true", "false", "null")
-        return value if plain else json.dumps(value, ensure_ascii=False)
-    if isinstance(value, Mapping):
-        entries = sorted(f"{name}: {value_text(x)}" for name, x in value.items())
-        return f"{{{', '.join(entries)}}}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(value_text, value))}]"
-    return json.dumps(value, default=str)
-
-
-def _config(folder: Path, trained: str | None) -> tuple[Config, list[str]]:
-    """The checkpoint's config, with the file's `name` and `steps`, and the keys that differ."""
-    if trained is None:
-        return Config.load(folder / CONFIG), []
-    config = from_yaml(trained)
-    try:
-        written = Config.load(folder / CONFIG)
-    except UsageError:
-        return config, ["every key"]
-    if not header.is_cut(folder / CONFIG, trained):
-        given = written.model_dump(include={"name", "steps"}, exclude_unset=True)
-        config = config.replace({k: x for k, x in given.items() if x != Path(CONFIG).stem})
-    ours, theirs = flat_settings(config), flat_settings(written)
-    return config, [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-
-
 def _flattened(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
     for name, value in tree.items():
         key = f"{prefix}{name}"
@@ -192,7 +166,3 @@ def _document(file: Path) -> dict[str, Any]:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def _texts(entry: object) -> dict[str, str] | None:
-    return {name: str(x) for name, x in entry.items()} if isinstance(entry, dict) else None

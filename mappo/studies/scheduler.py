@@ -11,11 +11,12 @@ from contextlib import suppress
 from dataclasses import asdict
 from time import monotonic, sleep
 
-from mappo.run.files import writing
+from mappo.run.atomic import writing
 from mappo.run.printing import discard
 from mappo.studies.jobs import Job, Share
 from mappo.studies.view import SweepView
 from mappo.system import signals
+from mappo.system.imports import child_import_path
 
 POLL_SECONDS = 0.2
 SAVING_SECONDS = 60.0  # for a child that is told to stop
@@ -39,11 +40,11 @@ class Child:
             log = job.log.open("ab")
         with log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "mappo.cli.sweep_job"],
+                [sys.executable, "-P", "-m", "mappo.cli.sweep_job"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=os.environ | share.variables(job),
+                env=os.environ | child_import_path() | share.variables(job),
                 start_new_session=True,  # Ctrl-C reaches us alone, so a child is told only once
             )
         assert self.process.stdin

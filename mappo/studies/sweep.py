@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mappo.config import Config, parse_overrides
+from mappo.config.keys import run_of
 from mappo.errors import UsageError
 from mappo.studies.grid import read_axes
 from mappo.studies.runs import MANIFEST, flat_settings, switched_off, value_text
@@ -59,7 +60,7 @@ def plan_sweep(words: Sequence[str], grid: Sequence[str], seeds: int, out: str |
     axes = [axis for axis in axes if len(axis.words) > 1]
     keys, points = [axis.key for axis in axes], list(product(*(axis.words for axis in axes)))
     configs = [Config.load(*words, *sorted(point, key=_removes_callback)) for point in points]
-    if configs[0]._provenance.run:
+    if run_of(configs[0]):
         from mappo.run.trust import with_found_files  # which imports torch
 
         configs = [with_found_files(config) for config in configs]

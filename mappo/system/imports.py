@@ -18,6 +18,7 @@ from typing import Any
 from mappo.errors import UsageError
 
 _STANDARD_LIBRARY = f"{Path(os.__file__).resolve().parent}{os.sep}"
+_INSTALLED = {"site-packages", "dist-packages"}
 _loaded_files: dict[str, Path] = {}  # by module name
 _loaded_sources: dict[str, ModuleType] = {}
 _found_at: ContextVar[Mapping[str, Path] | None] = ContextVar("found_at", default=None)
@@ -100,7 +101,7 @@ def own_file(module: ModuleType) -> Path | None:
     if not file or package in ("mappo", "mappo_envs") or not os.path.isfile(file):
         return None
     path = Path(file).resolve()
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    installed = _INSTALLED & set(path.parts)
     return None if installed or str(path).startswith(_STANDARD_LIBRARY) else path
 
 
@@ -122,8 +123,18 @@ def object_name(obj: Any) -> str:
     return f"{source}:{named.__qualname__}"
 
 
+def child_import_path() -> dict[str, str]:
+    """With these variables, `python -P` finds this very mappo and ignores the working folder."""
+    packages = (importlib.util.find_spec(name) for name in ("mappo", "mappo_envs"))
+    roots = [Path(x.origin).parents[1] for x in packages if x and x.origin]
+    checkouts = [str(root) for root in roots if not _INSTALLED & set(root.parts)]
+    paths = [*checkouts, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def load_module(name: str) -> ModuleType:
-    _make_importable(Path.cwd())
+    if name.partition(".")[0] != "mappo":  # a stranger's run may name it, and be the working folder
+        _make_importable(Path.cwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

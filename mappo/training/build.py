@@ -9,13 +9,13 @@ import torch
 
 from mappo.adapters.source import EnvSource, open_source
 from mappo.config import Config
-from mappo.config.keys import group_code
+from mappo.config.keys import group_code, revised
 from mappo.errors import UsageError
-from mappo.inference.fixed import fixed_players, held_opponents, league_players
+from mappo.inference.fixed import fixed_players, held_keys, held_opponents, league_players
 from mappo.models.checks.behaviour import check_models
 from mappo.models.networks import Networks, OwnModels, require_float32
 from mappo.models.players import Player
-from mappo.run.policy_file import BUILT_IN, ROLES, code_key
+from mappo.run.policy_file import BUILT_IN, ROLES, SavedPolicy, code_key
 from mappo.run.trust import allow_config
 from mappo.system.devices import resolve_device
 from mappo.system.imports import load_object, object_name
@@ -80,7 +80,6 @@ def build_parts(
     own: OwnModels,
     ranks: Ranks = ALONE,
     *,
-    trust: bool = False,  # whether the run that the config was read from may import its code
     resumed: bool = False,
 ) -> RunParts:
     if env is None and config.env.id is None:
@@ -88,14 +87,21 @@ def build_parts(
     require_float32()
     _check_best(config)
     config = _without_overruled_code(config, env, own)
-    with allow_config(config, trust, warn=not resumed):  # a resume looks at more files itself
-        return _build(config, env, _with_named_models(own, config), ranks, trust or config.trust)
+    held = held_opponents(config)
+    unused = held_keys(held) | ({"init_from"} if resumed else set())
+    # A resume looks at more files itself.
+    with allow_config(config, unused=unused, warn=not resumed):
+        return _build(config, env, _with_named_models(own, config), ranks, held)
 
 
 def _build(
-    config: Config, env: Callable[..., Any] | None, own: OwnModels, ranks: Ranks, trust: bool
+    config: Config,
+    env: Callable[..., Any] | None,
+    own: OwnModels,
+    ranks: Ranks,
+    held: dict[str, SavedPolicy],
 ) -> RunParts:
-    callbacks, held = callback_makers(config), held_opponents(config)
+    callbacks, trust = callback_makers(config), config.trust
     ranks.take_gpu(config.device)
     device = resolve_device(config.device)
     if ranks.size > 1:  # all ranks share one config, so it must not name the GPU of one
@@ -133,8 +139,8 @@ def _without_overruled_code(
     """What is given in code wins. The run must not store, and sign, a name that it never used."""
     changes: dict[str, Any] = {f"model.{k}": None for k, x in own.common.items() if x is not None}
     if env is not None:
-        changes |= {"env.id": None, "env.kwargs": config.env.kwargs}
-    return config.replace(changes)
+        changes["env.id"] = None
+    return revised(config, changes)
 
 
 def _with_named_models(own: OwnModels, config: Config) -> OwnModels:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from mappo.adapters.reach import Request
 from mappo.algorithm.rollout import copied
-from mappo.groups import listing
+from mappo.errors import listing
 from mappo.models.networks import Networks
 from mappo.run.checkpoints import Checkpoint
-from mappo.run.experiment import BY_HAND
 from mappo.run.in_code import argument_text
+from mappo.run.record import MANUAL as BY_HAND
 from mappo.training.loop import Loop
 from mappo.training.restore import frozen_flags
 from mappo.trees import named_leaves

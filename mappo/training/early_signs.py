@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from mappo.adapters.source import EnvSource
 from mappo.algorithm.rollout import Rollout
 from mappo.config.keys import EnvConfig
-from mappo.groups import listing
+from mappo.errors import listing
 
 ENOUGH_EPISODES = 20
 ENOUGH_STEPS = 2000  # of each environment, where episodes are long

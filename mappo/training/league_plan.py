@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from mappo.algorithm.sides import Sides, find_sides
 from mappo.config import Config
-from mappo.errors import MappoWarning, UsageError
-from mappo.groups import is_group_name, listing, match_globs
+from mappo.config.keys import was_set
+from mappo.errors import MappoWarning, UsageError, listing
+from mappo.groups import is_group_name, match_globs
 from mappo.spec import EnvSpec
 
 
@@ -22,9 +23,12 @@ def league_sides(config: Config, spec: EnvSpec, turn_based: bool) -> LeagueSides
     if not league.past:
         if league.others:
             raise UsageError("league.others needs a league. Add league.past=0.5.")
-        was_set = config._provenance.was_set
-        idle = [k for k in ("league.size", "league.every_steps", "league.sampling") if was_set(k)]
-        if idle and not was_set("league.past"):
+        idle = [
+            k
+            for k in ("league.size", "league.every_steps", "league.sampling")
+            if was_set(config, k)
+        ]
+        if idle and not was_set(config, "league.past"):
             message = f"{idle[0]} has no effect without a league. Add league.past=0.5."
             warnings.warn(message, MappoWarning, stacklevel=2)
         return None

@@ -10,17 +10,17 @@ from types import ModuleType
 from typing import Any
 
 from mappo.config import Config
-from mappo.config.keys import from_yaml, is_frozen, opponents_named
-from mappo.errors import UsageError
-from mappo.groups import listing
+from mappo.config.keys import as_stored, from_yaml, is_frozen, opponents_named, was_set
+from mappo.errors import UsageError, listing
 from mappo.inference.fixed import EarlierRun
 from mappo.models.networks import OwnModels
-from mappo.run import record, sources, trust
-from mappo.run.experiment import BY_HAND, HISTORY, Experiment
+from mappo.run import sources, trust
+from mappo.run.experiment import Experiment
 from mappo.run.in_code import describe, fingerprint
-from mappo.run.machine_keys import chosen_values
+from mappo.run.record import MANUAL as BY_HAND
+from mappo.run.record import RESUMED as HISTORY
 from mappo.run.repeat import repeat_notes
-from mappo.run.resume import Origin
+from mappo.run.resume import Origin, chosen_values
 from mappo.system.imports import found_at, loaded_source, source_of
 from mappo.training.build import RunParts
 
@@ -42,7 +42,7 @@ class Makeup:
         """For `run.json`."""
         found = {"in_code": self.experiment.in_code, "sources": self.experiment.sources}
         files = sources.places(self.modules, run)
-        return {"auto": self.auto} | found | trust.signed(config, self.code, files)
+        return {"auto": self.auto} | found | trust.signed_entries(self.code, files)
 
     def with_in_code(self, entries: dict[str, str]) -> "Makeup":
         in_code = self.experiment.in_code | entries
@@ -68,6 +68,7 @@ def take_stock(origin: Origin, config: Config, parts: RunParts, given: Mapping[s
         for k, x in given.items()
     }
     for role, name in parts.policy_code.items():
+        code += [name] * (name in trust.named_code(config).values())
         if (home := homes.get(f"model.{role}")) and _can_be_imported(name, home):
             code.append(name)
             modules[source_of(name)] = home
@@ -88,9 +89,15 @@ def take_stock(origin: Origin, config: Config, parts: RunParts, given: Mapping[s
         checksums |= {name: x for name, x in before.items() if UNTIL in name}
     else:
         notes += repeat_notes(origin.config, given)
-    stored = config.replace({"run_dir": None}).to_yaml()  # so training from it starts a new run
+    stored = as_stored(config).to_yaml()
     experiment = Experiment(stored, in_code, checksums, opponents)
-    return Makeup(experiment, chosen_values(origin.config, config), code, modules, notes)
+    return Makeup(
+        experiment,
+        chosen_values(origin.config, config),
+        trust.vouched_claims(config, code),
+        modules,
+        notes,
+    )
 
 
 def given_in_code(
@@ -104,7 +111,7 @@ def given_in_code(
     for key, text in _earlier(origin).items():
         kind, _, role = key.partition(".")
         instead = key if kind == "model" else f"{key}.id"
-        if key in given or key.startswith(NOTES) or origin.config._provenance.was_set(instead):
+        if key in given or key.startswith(NOTES) or was_set(origin.config, instead):
             continue
         argument = role if kind == "model" else kind
         without = f" To go on without it, add {key}=null." if kind == "callbacks" else ""
@@ -117,12 +124,12 @@ def given_in_code(
 
 def _refuse_unknown_drops(origin: Origin) -> None:
     """With a misspelt `callbacks.NAME=null`, a resume would go on with the callback."""
-    if not origin.run:
+    if not origin.record:
         return
     keys = [*_earlier(origin), *(origin.experiment.in_code if origin.experiment else ())]
     keys = [key.removeprefix(HISTORY) for key in keys]
     known = {key.removeprefix("callbacks.") for key in keys if key.startswith("callbacks.")}
-    known |= origin.config._provenance.stored.callbacks.keys()
+    known |= origin.record.written.callbacks.keys()
     for name, entry in origin.config.callbacks.items():
         if entry is None and name not in known:
             has = f"Its callbacks are {listing(sorted(known))}." if known else "It has none."
@@ -135,9 +142,7 @@ def _opponent_key(name: str) -> str:
 
 def _earlier(origin: Origin) -> dict[str, str]:
     """`run.json` is the newer of the two, as a resume writes it before the next checkpoint."""
-    if origin.run and "in_code" in record.read(origin.run):
-        return record.mapping(origin.run, "in_code")
-    return origin.experiment.in_code if origin.experiment else {}
+    return (origin.record.in_code or {}) if origin.record else {}
 
 
 def _carried_on(

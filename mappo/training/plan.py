@@ -13,8 +13,8 @@ from mappo.adapters.source import EnvSource
 from mappo.algorithm.schedules import ENTROPY, ENTROPY_WITH_TURNS
 from mappo.config import Config
 from mappo.config.keys import RolloutConfig, for_group, own_keys
-from mappo.errors import MappoWarning, UsageError
-from mappo.groups import as_globs, assign_groups, listing, single_out
+from mappo.errors import MappoWarning, UsageError, listing
+from mappo.groups import as_globs, assign_groups, single_out
 from mappo.models.networks import Networks, OwnModels
 from mappo.spaces import flat_width
 from mappo.spec import EnvSpec, GroupSpec

@@ -24,7 +24,7 @@ def test_a_resume_keeps_the_versions_that_the_run_began_on(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     for commit in "aabcc":
-        monkeypatch.setattr(record, "_git_commit", lambda commit=commit: commit)
+        monkeypatch.setattr(record, "_git_commit", lambda _, commit=commit: commit)
         record.write(tmp_path, {})
     written = json.loads((tmp_path / "run.json").read_text())
     assert [each["git"] for each in (*written["earlier"], written)] == ["a", "b", "c"]

@@ -11,7 +11,7 @@ import pytest
 import mappo
 from mappo import Config, MappoWarning, Trainer, UsageError
 from mappo.cli import main
-from mappo.run.trust import allow
+from mappo.run.trust import allow_model
 from mappo_envs import Recall
 from tests.run.processes import Process
 from tests.run.small_runs import (
@@ -160,12 +160,12 @@ def test_a_run_that_does_not_record_its_files_names_the_one_it_gets_in_another_f
     project("other")
     run = Path("run").resolve()
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-2/recall", run)
-    names = {"env.id": "my_env.py:Env"}
+    named = ("env.id", "my_env.py:Env", True)
     monkeypatch.chdir("other")
-    with pytest.warns(MappoWarning, match=r"other/my_env\.py is used"), allow(run, names, True):
+    with pytest.warns(MappoWarning, match=r"other/my_env\.py is used"), allow_model(run, *named):
         pass
     shutil.move(run, "run")
-    with warnings.catch_warnings(action="error"), allow(Path("run"), names, True):
+    with warnings.catch_warnings(action="error"), allow_model(Path("run"), *named):
         pass
 
 

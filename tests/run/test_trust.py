@@ -1,5 +1,6 @@
 """Resuming your own run just works, and a stranger's imports nothing unless you say so."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ import pytest
 
 from mappo import Config, MappoWarning, Trainer, UsageError
 from mappo.cli import main
-from tests.run.small_runs import FAULTY, resume, steps, trained
+from mappo.run.files import pack, unpack
+from tests.run.small_runs import FAULTY, resume, steps, tiny, trained
 from tests.run.test_resume import Encoder
 
 MARKING = "from pathlib import Path\nPath('imported').touch()\n"
@@ -132,3 +134,66 @@ def test_a_signed_run_cannot_be_pointed_at_another_file():
     record = Path("run/run.json")
     record.write_text(record.read_text().replace('/code.py"', '/marking.py"'))
     assert resume() == 2 and not Path("imported").exists()
+
+
+def as_a_stranger(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("someone else").resolve()))
+
+
+def test_an_unsigned_record_cannot_point_our_own_module_at_a_file(monkeypatch):
+    trained()
+    document, tensors = unpack(policy := Path("run/policy.safetensors"))
+    document["policy"]["code"] = {"actor": "mappo:SmaxActor"}
+    policy.write_bytes(pack(document, tensors))
+    Path("run/marking.py").write_text(MARKING)
+    record = json.loads(Path("run/run.json").read_text())
+    record["files"] = {"mappo": {"path": "/nowhere", "from_run": "marking.py", "sha256": ""}}
+    Path("run/run.json").write_text(json.dumps(record))
+    for words in (["eval", "run"], ["export", "run", "out"], ["tournament", "run", "random"]):
+        assert main(words) == 2 and not Path("imported").exists()
+
+
+def test_a_strangers_calls_to_the_environments_are_not_repeated(monkeypatch, capsys):
+    with Trainer(tiny("env.id=CartPole-v1", "rollout.workers=0")) as trainer:
+        trainer.step()
+        trainer.envs.call("state.tofile", "mine")
+    Path("mine").write_text("my own")
+    as_a_stranger(monkeypatch)
+    assert resume() == 2 and "state.tofile" in capsys.readouterr().err
+    assert Path("mine").read_text() == "my own"
+    assert resume("--trust") == 0 and Path("mine").read_bytes() != b"my own"
+
+
+@pytest.mark.parametrize("words", [["fixed.agent_0=model"], ["league.others.x=model"]])
+def test_a_stored_flag_is_not_the_users_own(words, monkeypatch):
+    Path("code.py").write_text(STRANGER)
+    trained("model.encoder=code.py:encoder", "run_dir=model")
+    trained()
+    edit_config("trust=true")
+    as_a_stranger(monkeypatch)
+    league = ["league.past=0.5", "league.sides={a: [agent_0, agent_1], b: [agent_2]}"]
+    with pytest.raises(UsageError, match="trust"):
+        Trainer(Config.load("run", *words, *league))
+
+
+def test_a_strangers_config_does_not_say_where_to_write():
+    trained()
+    edit_config("run_dir=chosen")
+    assert main(["train", "run"]) == 0 and not Path("chosen").exists()
+
+
+def test_a_link_in_a_strangers_run_is_not_written_through(monkeypatch):
+    trained()
+    Path("mine").write_text("my own")
+    Path("run/metrics.jsonl").unlink()
+    Path("run/metrics.jsonl").symlink_to("../mine")
+    as_a_stranger(monkeypatch)
+    assert resume(steps(5)) == 2 and Path("mine").read_text() == "my own"
+
+
+def test_a_sweep_imports_nothing_from_the_working_folder(monkeypatch):
+    trained()
+    Path("run/json.py").write_text(MARKING)
+    monkeypatch.chdir("run")
+    assert main(["sweep", ".", "--seeds", "1", "--episodes", "0", "--out", "../mine"]) == 0
+    assert not Path("imported").exists()

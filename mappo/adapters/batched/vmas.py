@@ -19,8 +19,8 @@ from mappo.adapters.values import not_finite
 from mappo.adapters.vector.runner import moment
 from mappo.adapters.vector.signals import never_came, not_a_signal
 from mappo.config.keys import EnvConfig
-from mappo.errors import MappoWarning, UsageError
-from mappo.groups import auto_groups, listing
+from mappo.errors import MappoWarning, UsageError, listing
+from mappo.groups import auto_groups
 from mappo.spec import AgentID, EnvSpec, Outcome, Slots, TimeStep, View
 from mappo.trees import Tree, path_name, tree_items, tree_map
 

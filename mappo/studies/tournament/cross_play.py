@@ -8,8 +8,8 @@ from math import floor, log10, sqrt
 import numpy as np
 
 from mappo.algorithm.sides import cooperate, margins
-from mappo.errors import UsageError
-from mappo.groups import difference, listing
+from mappo.errors import UsageError, listing
+from mappo.groups import difference
 from mappo.inference.student import student_t
 from mappo.studies.tournament.arena import Arena
 from mappo.studies.tournament.play import Lineup, Played, lineup_of, per_agent

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from mappo.errors import UsageError
-from mappo.groups import listing, stem
+from mappo.errors import UsageError, listing
+from mappo.groups import stem
 from mappo.inference.fixed import ScriptedPlayer
 from mappo.models.networks import OwnModels
 from mappo.models.players import Player

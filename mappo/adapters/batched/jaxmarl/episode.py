@@ -16,8 +16,7 @@ from jax import Array
 
 from mappo.adapters.batched.jaxmarl.games import JaxGame
 from mappo.config.keys import EnvConfig
-from mappo.errors import UsageError
-from mappo.groups import listing
+from mappo.errors import UsageError, listing
 from mappo.spaces import leaves, nest
 from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
 from mappo.trees import Tree, tree_get, tree_map

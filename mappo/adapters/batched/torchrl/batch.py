@@ -19,8 +19,7 @@ from mappo.adapters.batched.vmas import RandomStream
 from mappo.adapters.factory import Factory
 from mappo.adapters.unread import UNREAD
 from mappo.config.keys import EnvConfig
-from mappo.errors import UsageError
-from mappo.groups import listing
+from mappo.errors import UsageError, listing
 from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
 from mappo.system.global_streams import OwnStreams
 from mappo.system.imports import inherits

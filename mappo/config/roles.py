@@ -1,0 +1,27 @@
+"""What a key is for. Resumes, reports, sweeps, tournaments and trust all go by these roles."""
+
+from enum import Flag, auto
+
+
+class Role(Flag):
+    # Each key has one of these.
+    TASK = auto()  # what is played. Returns on different tasks cannot be compared
+    MODEL = auto()  # the networks, and what they see
+    LEARNING = auto()  # how they are trained, against whom and for how long
+    SCORING = auto()  # how a policy plays when it is scored
+    LOGGING = auto()  # what is recorded, and how often
+    MACHINE = auto()  # where and how fast it runs. An `auto` is chosen again on every resume
+    RUN = auto()  # which run of an experiment this is
+
+    # A key may have these as well.
+    CHANGEABLE = auto()  # a resume may change it, though that makes another experiment
+    CODE = auto()  # it can choose code, a path or an attribute, so a stranger's needs trust
+
+
+EXPERIMENT = Role.TASK | Role.MODEL | Role.LEARNING | Role.SCORING
+"""Runs that differ in such a key are different experiments."""
+
+RESUMABLE = Role.SCORING | Role.LOGGING | Role.MACHINE | Role.CHANGEABLE
+"""A resume may change such a key."""
+
+EVERY_ROLE = ~Role(0)
