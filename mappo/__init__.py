@@ -10,9 +10,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:  # `as` marks a name as exported
     from mappo.algorithm.batch import Estimates as Estimates
+    from mappo.algorithm.loss_inputs import ActorPass as ActorPass
+    from mappo.algorithm.loss_inputs import CriticPass as CriticPass
     from mappo.algorithm.rollout import Rollout as Rollout
-    from mappo.algorithm.terms import ActorPass as ActorPass
-    from mappo.algorithm.terms import CriticPass as CriticPass
     from mappo.callbacks import Callback as Callback
     from mappo.config import Config as Config
     from mappo.errors import MappoError as MappoError
@@ -44,7 +44,7 @@ if TYPE_CHECKING:  # `as` marks a name as exported
 _MODULES = {
     "algorithm.batch": ("Estimates",),
     "algorithm.rollout": ("Rollout",),
-    "algorithm.terms": ("ActorPass", "CriticPass"),
+    "algorithm.loss_inputs": ("ActorPass", "CriticPass"),
     "callbacks": ("Callback",),
     "config": ("Config",),
     "errors": ("MappoError", "MappoWarning", "RunError", "UsageError"),

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from mappo.algorithm.batch import Estimates
+from mappo.algorithm.loss_inputs import ActorPass, CriticPass, Terms
 from mappo.algorithm.rollout import Rollout
-from mappo.algorithm.terms import ActorPass, CriticPass, Terms
 from mappo.errors import MappoWarning, UsageError
 from mappo.groups import is_group_name
 from mappo.run.in_code import KeepsArguments, name_of

@@ -33,20 +33,20 @@ from mappo.run.recorder import Recorder
 from mappo.run.resume import Origin, reopen
 from mappo.system import signals
 from mappo.system.ranks import Ranks
+from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import GLOBAL_STREAMS, seeded_torch_stream, torch_threads
-from mappo.training import by_hand, makeup, restore
-from mappo.training.build import build_parts, stream_seed
+from mappo.training import makeup, manual_changes, restore
+from mappo.training.build import build_parts
+from mappo.training.callback_parameters import Owned
 from mappo.training.callback_states import CallbackStates, States
-from mappo.training.early_signs import EarlySigns
 from mappo.training.env_history import EnvHistory
 from mappo.training.envs import TrainingEnvs
+from mappo.training.first_rollout_checks import FirstRolloutChecks
 from mappo.training.histograms import Histograms
 from mappo.training.loop import Loop
-from mappo.training.owned import Owned
 from mappo.training.periodic_evaluation import PeriodicEvaluation
 from mappo.training.reused import noticing_reuse
 from mappo.training.untrained import UntrainedWeights
-from mappo.training.zero_sum import FirstRewards, needs_advice
 from mappo.trees import tree_map
 
 Callbacks = Callback | Iterable[Callback | Callable[["Trainer", dict[str, float]], None]]
@@ -140,10 +140,7 @@ class Trainer:
         self.config = parts.plan.config.replace({"name": re.split(r"[/:\\]", name)[-1]})
         self._makeup = makeup.take_stock(run, self.config, parts, given)
         _warn([*self._makeup.notes, *parts.source.doubts])
-        source = parts.source
-        self._early_signs = EarlySigns(parts.plan.spec.groups, source, self.config.env)
-        unsure = needs_advice(self.config, source.turn_based) and not source.zero_sum
-        self._first_rewards = FirstRewards(watching=unsure and not self._ranks.rank)
+        self._checks = FirstRolloutChecks(self.config, parts.plan.spec, parts.source, self._ranks)
         self._best = BestScore(self.config, parts.networks.trained)
         with self._makeup.same_files():
             self._evaluator = PeriodicEvaluation(parts, env)
@@ -186,8 +183,10 @@ class Trainer:
         except BaseException:
             self.loop.env.close()
             raise
-        self._as_built: by_hand.Models | None = by_hand.Models.copy_of(self.loop)  # until the start
-        self._script_notes = by_hand.script_notes(self._makeup.experiment.in_code)
+        self._as_built: manual_changes.Models | None = manual_changes.Models.copy_of(
+            self.loop
+        )  # until the start
+        self._script_notes = manual_changes.script_notes(self._makeup.experiment.in_code)
         self._is_new = run.checkpoint is None
         self._warm_up_seconds = perf_counter() - began
 
@@ -249,9 +248,10 @@ class Trainer:
                 self.save()  # or a run that is killed early would start over without them
             began, before, gif, self._updating = perf_counter(), self.env_steps, None, True
             metrics = self.loop.step(self._on_rollout, flags := self._model_changes())
-            self._note_by_hand(by_hand.entries({key: metrics.pop(key) for key in flags}, before))
-            for signs in (self._early_signs, self._first_rewards):
-                _warn(signs.watch(self.loop.collector.rollout))
+            self._note_by_hand(
+                manual_changes.entries({key: metrics.pop(key) for key in flags}, before)
+            )
+            _warn(self._checks.watch(self.loop.collector.rollout))
             metrics = self._count(metrics, perf_counter() - began)
             if self._evaluator.due(before, self.env_steps, self.finished) and not self._ranks.rank:
                 scores, gif = self._evaluator.evaluate(self.policy)
@@ -346,10 +346,10 @@ class Trainer:
     def _model_changes(self) -> dict[str, torch.Tensor]:
         """What the script has done to the networks since the trainer last left them."""
         left = self._last or self._as_built
-        return by_hand.model_changes(self.loop, left) if left else {}
+        return manual_changes.model_changes(self.loop, left) if left else {}
 
     def _note_model_changes(self) -> bool:
-        self._note_by_hand(changes := by_hand.entries(self._model_changes(), self.env_steps))
+        self._note_by_hand(changes := manual_changes.entries(self._model_changes(), self.env_steps))
         return bool(changes)
 
     def _note_by_hand(self, entries: dict[str, str]) -> None:
@@ -408,7 +408,7 @@ class Trainer:
             return
         if not self.finished:
             request, in_code = self._history.requests[-1], self._makeup.experiment.in_code
-            self._note_by_hand(by_hand.env_change(request, self.env_steps, in_code))
+            self._note_by_hand(manual_changes.env_change(request, self.env_steps, in_code))
         if self._last and self._ranks.size == 1:
             states = self._own(self._last.callbacks) | self._history.state()
             episodes = tree_map(torch.clone, self.loop.episode_state())

@@ -16,8 +16,8 @@ from mappo.adapters.apis.observed import keys_in
 from mappo.adapters.apis.report import Report, as_reward
 from mappo.adapters.apis.rllib import natural_order
 from mappo.adapters.masks import MaskReader, random_action
+from mappo.adapters.missed_masks import keys_given, unread_masks, unread_states
 from mappo.adapters.state import repeats_observations, working_state_space
-from mappo.adapters.unread import keys_given, unread_masks, unread_states
 from mappo.adapters.values import SpaceError, read_leaf
 from mappo.adapters.varying import Capacities
 from mappo.adapters.vector.runner import moment

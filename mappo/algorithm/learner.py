@@ -18,6 +18,7 @@ from mappo.algorithm.batch import (
 )
 from mappo.algorithm.editing import edit_estimates
 from mappo.algorithm.execution import AS_WRITTEN, Replay
+from mappo.algorithm.loss_inputs import NO_TERMS, Terms
 from mappo.algorithm.metrics import Sums, means, plain_sums
 from mappo.algorithm.minibatches import Block, Chunking
 from mappo.algorithm.passes import LOG_RATIO_LIMIT, ActorLearner, CallbackLearner, CriticLearner
@@ -25,7 +26,6 @@ from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates
 from mappo.algorithm.teams import Teams
-from mappo.algorithm.terms import NO_TERMS, Terms
 from mappo.config.keys import PPOConfig
 from mappo.models.networks import Networks
 from mappo.system.ranks import ALONE, Ranks

@@ -1,4 +1,4 @@
-"""Earlier versions that play one side in some environments. `training/league.py` chooses them.
+"""Earlier versions that play one side in some environments. `league/matchmaking.py` chooses them.
 
 The shapes stay as they are. The learner is shown an opponent's agents as observed, but as neither
 live nor acting, so no loss and no advantage has to know about them.

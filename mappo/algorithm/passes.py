@@ -8,6 +8,7 @@ from torch.nn.functional import hardtanh
 
 from mappo.algorithm import losses
 from mappo.algorithm.batch import ActorBatch, Batch, Configs, CriticBatch
+from mappo.algorithm.loss_inputs import ActorPass, CriticPass, Terms, with_hidden
 from mappo.algorithm.magnet import Magnet
 from mappo.algorithm.metrics import Sums, masked_sums
 from mappo.algorithm.minibatches import Block
@@ -15,7 +16,6 @@ from mappo.algorithm.muon import hidden_weights
 from mappo.algorithm.optimizer import Optimizer
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates
-from mappo.algorithm.terms import ActorPass, CriticPass, Terms, with_hidden
 from mappo.config.keys import PPOConfig
 from mappo.models.distribution import Distribution
 from mappo.models.inputs import Inputs

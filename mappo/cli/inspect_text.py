@@ -17,7 +17,7 @@ from mappo.diagnostics.random_play import RandomPlay
 from mappo.errors import listing
 from mappo.spaces import leaves
 from mappo.training.build import RunParts
-from mappo.training.footprint import size_text
+from mappo.training.memory_estimate import size_text
 
 WIDTH, LEAST_COLUMN = 100, 32
 MASKS = ("live", "observed", "acting", "first")

@@ -11,9 +11,9 @@ from mappo.cli.terminal import Parser, complain, say, table
 from mappo.errors import UsageError
 from mappo.studies import latex
 from mappo.studies.aggregate import Aggregate, aggregate
+from mappo.studies.experiments import Panel, arrange
 from mappo.studies.formats import aggregate_files, comma_separated, markdown
-from mappo.studies.lines import Panel, arrange
-from mappo.studies.look import Look
+from mappo.studies.plot_style import Look
 from mappo.studies.search import find_runs, read_runs
 from mappo.studies.selection import Selection, environments, select
 from mappo.studies.statistics import Ends

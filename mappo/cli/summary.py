@@ -12,7 +12,7 @@ from mappo.padding import Padded, PaddedGraph
 from mappo.replay.choice import describe
 from mappo.spaces import leaves
 from mappo.training.build import RunParts
-from mappo.training.footprint import size_text
+from mappo.training.memory_estimate import size_text
 from mappo.training.plan import Plan
 from mappo.training.zero_sum import ADVICE, needs_advice
 

@@ -10,7 +10,7 @@ from mappo.cli.report import tables_text
 from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import parse_overrides
 from mappo.errors import RunError, UsageError
-from mappo.studies.lines import arrange
+from mappo.studies.experiments import arrange
 from mappo.studies.search import read_runs
 from mappo.studies.sweep import MOST_RUNS, Sweep, claimed, plan_sweep
 from mappo.studies.tables import remarks, tabulate

@@ -28,13 +28,13 @@ from mappo.adapters.vector.shard import close_env
 from mappo.config.keys import EnvConfig
 from mappo.diagnostics.time_limits import Endings
 from mappo.groups import stem
-from mappo.inference.fixed import RandomPlayer
+from mappo.inference.players import RandomPlayer
 from mappo.models.moments import FAR
 from mappo.models.players import ActorState
 from mappo.padding import Varying
 from mappo.spaces import Leaf, children, leaves
 from mappo.spec import Slots
-from mappo.training.early_signs import EarlySigns
+from mappo.training.first_rollout_checks import EarlySigns
 from mappo.trees import Path, Tree, path_name, tree_get
 
 STEPS, SECONDS = 200, 10.0  # whichever is up first

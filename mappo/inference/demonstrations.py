@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mappo.errors import MappoWarning, UsageError
-from mappo.inference.recorded_play import Recording, read_batches, read_episodes
+from mappo.inference.demonstration_reader import Recording, read_batches, read_episodes
 from mappo.models.distribution import Action
 from mappo.models.inputs import Inputs
 from mappo.models.players import GroupPolicy

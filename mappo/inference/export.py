@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mappo.errors import UsageError
-from mappo.inference.greedy import GreedyActor, Port
+from mappo.inference.onnx_model import GreedyActor, Port
 from mappo.policy import Policy
 from mappo.run.atomic import write_atomically
 from mappo.run.description import group_to_json

@@ -16,7 +16,7 @@ from mappo.config.roles import EVERY_ROLE
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import as_globs, assign_groups, single_out
 from mappo.inference.eval_config import for_evaluation, most_envs
-from mappo.inference.fixed import fixed_players, held_keys, held_opponents
+from mappo.inference.players import fixed_players, held_keys, held_opponents
 from mappo.models.players import Player
 from mappo.run.record import RunRecord
 from mappo.run.trust import allow_config

@@ -13,7 +13,7 @@ from mappo.config import Config
 from mappo.errors import MappoWarning, UsageError
 from mappo.run.atomic import write_atomically, writing
 from mappo.run.checkpoints import Counters
-from mappo.run.events import EventLog, Histogram, video_path
+from mappo.run.tensorboard import EventLog, Histogram, video_path
 
 METRICS = "metrics.jsonl"
 MOST_GAPS = 8  # that a warning names

@@ -13,9 +13,9 @@ from mappo.errors import RunError
 from mappo.run import checkpoints, record
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.device_failure import failure_error
-from mappo.run.events import Histogram
 from mappo.run.folder import RunFolder
 from mappo.run.metrics import MetricsLog, loggable
+from mappo.run.tensorboard import Histogram
 from mappo.system import signals
 from mappo.system.ranks import Ranks
 

@@ -7,7 +7,7 @@ from itertools import permutations
 from pathlib import Path
 from statistics import fmean
 
-from mappo.studies.lines import RETURNS, Line, Panel
+from mappo.studies.experiments import RETURNS, Line, Panel
 from mappo.studies.notes import some
 from mappo.studies.statistics import Ends, Interval, final_and_best, improvement, over_tasks
 from mappo.studies.tables import interval_text

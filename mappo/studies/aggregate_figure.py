@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from mappo.studies.aggregate import STATISTICS, Aggregate, Number
 from mappo.studies.figures import COLOURS, file_of
-from mappo.studies.look import Look
+from mappo.studies.plot_style import Look
 from mappo.studies.text import visible
 
 

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from mappo.studies.experiments import Line, Panel
 from mappo.studies.figures import COLOURS, file_of
-from mappo.studies.lines import Line, Panel
-from mappo.studies.look import Look
+from mappo.studies.plot_style import Look
 from mappo.studies.runs import Series
 from mappo.studies.statistics import band, final_and_best, moving_mean
 from mappo.studies.text import visible

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mappo.studies.lines import RETURNS, Line
+from mappo.studies.experiments import RETURNS, Line
 
 
 @dataclass(frozen=True)

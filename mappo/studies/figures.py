@@ -11,7 +11,7 @@ from matplotlib.font_manager import FontProperties, findfont, fontManager, get_f
 from matplotlib.text import Text
 
 from mappo.errors import MappoWarning
-from mappo.studies.look import SCREEN_WIDTH, Look
+from mappo.studies.plot_style import SCREEN_WIDTH, Look
 
 # Okabe and Ito's colours, which people with a colour deficiency can tell apart, but for the yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222")

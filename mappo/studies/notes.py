@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from mappo.studies.episodes import episode_metrics
-from mappo.studies.lines import INCIDENTAL, Line, Panel
+from mappo.studies.experiments import INCIDENTAL, Line, Panel
 from mappo.studies.runs import CONFIG, METRICS, Run, flat_settings
 from mappo.studies.scores import SCORE
 

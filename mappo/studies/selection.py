@@ -9,7 +9,7 @@ from pathlib import Path
 from mappo.config.scalars import natural
 from mappo.errors import UsageError
 from mappo.studies.episodes import episode_metrics
-from mappo.studies.lines import Line, Panel
+from mappo.studies.experiments import Line, Panel
 from mappo.studies.notes import some
 
 

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from mappo.run.progress import duration
 from mappo.studies.episodes import episode_metrics
-from mappo.studies.lines import Line, Panel
+from mappo.studies.experiments import Line, Panel
 from mappo.studies.notes import line_notes
 from mappo.studies.scores import Scoring
 from mappo.studies.statistics import WINDOW_PERCENT, Estimate, Interval, estimate, final_and_best

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from mappo.adapters.source import EnvSource, open_source
 from mappo.config import Config
 from mappo.config.keys import group_code, revised
 from mappo.errors import UsageError
-from mappo.inference.fixed import fixed_players, held_keys, held_opponents, league_players
+from mappo.inference.players import fixed_players, held_keys, held_opponents, league_players
 from mappo.models.checks.behaviour import check_models
 from mappo.models.networks import Networks, OwnModels, require_float32
 from mappo.models.players import Player
@@ -20,20 +19,10 @@ from mappo.run.trust import allow_config
 from mappo.system.devices import resolve_device
 from mappo.system.imports import load_object, object_name
 from mappo.system.ranks import ALONE, Ranks
+from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import borrowed_torch_stream
 from mappo.training.named_callbacks import callback_makers
 from mappo.training.plan import Plan, make_plan, with_built_sizes
-
-STREAMS = (
-    "weights",
-    "environment",
-    "sampling",
-    "evaluation",
-    "callbacks",
-    "constructors",
-    "globals",
-    "league",
-)
 
 
 @dataclass(frozen=True)
@@ -120,11 +109,6 @@ def _build(
     for tensor in networks.state_dict().values():  # a user's model may not draw from our seed
         ranks.copy_first(tensor)
     return RunParts(source, plan, own, networks.to(device), device, callbacks, others)
-
-
-def stream_seed(seed: int, stream: str, *more: int) -> int:
-    """An independent seed for each use of the run's one seed."""
-    return int(np.random.SeedSequence([seed, STREAMS.index(stream), *more]).generate_state(1)[0])
 
 
 def _check_best(config: Config) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from mappo.errors import MappoWarning
 from mappo.run.plain_state import PlainState
-from mappo.training.owned import own_optimizers
+from mappo.training.callback_parameters import own_optimizers
 
 States = dict[str, PlainState | None]  # by name; None for one that could not be stored
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mappo.run.events import Histogram
+from mappo.run.tensorboard import Histogram
 from mappo.training.loop import Loop
 from mappo.trees import tree_items
 

@@ -18,23 +18,24 @@ from mappo.algorithm.episodes import EpisodeLog, Episodes
 from mappo.algorithm.execution import AS_WRITTEN
 from mappo.algorithm.faults import any_fault, name_fault
 from mappo.algorithm.learner import Learner
+from mappo.algorithm.loss_inputs import NO_TERMS, Terms
 from mappo.algorithm.metrics import reported_sums
 from mappo.algorithm.minibatches import Chunking
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates, scheduled
 from mappo.algorithm.shaping import add_shaping, shaping_share
 from mappo.algorithm.teams import DeathMasking, Teams
-from mappo.algorithm.terms import NO_TERMS, Terms
 from mappo.config.keys import for_group, is_frozen, keeps_outputs
 from mappo.errors import RunError, UsageError
+from mappo.league.matchmaking import League
 from mappo.replay.choice import choose_replay
 from mappo.replay.cuda_recorder import CudaRecorder
 from mappo.spec import BatchedEnv, View
 from mappo.system.global_streams import OwnStreams
 from mappo.system.ranks import ALONE, Ranks
-from mappo.training.build import RunParts, stream_seed
+from mappo.system.seeds import stream_seed
+from mappo.training.build import RunParts
 from mappo.training.envs import follow_history
-from mappo.training.league import League
 from mappo.training.phases import Phases, is_built_in
 from mappo.trees import named_leaves, tree_map, with_leaves
 
@@ -105,7 +106,18 @@ class Loop:
             tf32=tf32,
             replay=self.collector.replay,
         )
-        self.league = League(parts, ranks, self.generator) if plan.sides else None
+        self.league: League | None = None
+        if plan.sides:
+            self.league = League(
+                config,
+                networks,
+                plan.sides,
+                others=parts.league_others,
+                league_envs=plan.league_envs,
+                steps_per_update=self.steps_per_update,
+                ranks=ranks,
+                generator=self.generator,
+            )
         self.collector.opponents = self.league.opponents if self.league else None
         groups = plan.spec.groups
         by_life = config.env.capacity is not None

@@ -12,7 +12,7 @@ from typing import Any
 from mappo.config import Config
 from mappo.config.keys import as_stored, from_yaml, is_frozen, opponents_named, was_set
 from mappo.errors import UsageError, listing
-from mappo.inference.fixed import EarlierRun
+from mappo.inference.players import EarlierRun
 from mappo.models.networks import OwnModels
 from mappo.run import sources, trust
 from mappo.run.experiment import Experiment

@@ -10,12 +10,13 @@ from mappo.errors import UsageError
 from mappo.groups import assign_groups, difference, single_out
 from mappo.inference import video
 from mappo.inference.eval_config import for_evaluation, most_envs
-from mappo.inference.fixed import EarlierRun, fixed_players
 from mappo.inference.match import Match
+from mappo.inference.players import EarlierRun, fixed_players
 from mappo.inference.seeded_envs import own_global_randomness
 from mappo.policy import Policy
 from mappo.spec import GroupSpec
-from mappo.training.build import RunParts, stream_seed
+from mappo.system.seeds import stream_seed
+from mappo.training.build import RunParts
 
 
 class PeriodicEvaluation:

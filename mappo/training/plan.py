@@ -15,6 +15,7 @@ from mappo.config import Config
 from mappo.config.keys import RolloutConfig, for_group, own_keys
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import as_globs, assign_groups, single_out
+from mappo.league.sides import LeagueSides, league_sides
 from mappo.models.networks import Networks, OwnModels
 from mappo.spaces import flat_width
 from mappo.spec import EnvSpec, GroupSpec
@@ -22,8 +23,7 @@ from mappo.system.cpus import cpu_allowance, local_ranks
 from mappo.system.devices import DeviceMemory, device_memory
 from mappo.system.ranks import Ranks
 from mappo.training.built_sizes import built_sizes
-from mappo.training.footprint import Footprint, estimate, require_room
-from mappo.training.league_plan import LeagueSides, league_sides
+from mappo.training.memory_estimate import Footprint, estimate, require_room
 from mappo.training.sizes import Sizes, planned_sizes
 
 FEW_AGENTS = 8  # up to here each slot may have weights of its own

@@ -12,7 +12,7 @@ import torch
 
 from mappo.errors import MappoWarning
 from mappo.run.plain_state import PlainState
-from mappo.training.owned import own_weights
+from mappo.training.callback_parameters import own_weights
 
 _AT_LAST_START: dict[int, dict[str, int]] = {}  # checksums, by the id of a callback that lives
 

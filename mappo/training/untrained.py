@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mappo.algorithm.terms import ActorPass, CriticPass
+from mappo.algorithm.loss_inputs import ActorPass, CriticPass
 from mappo.models.networks import Networks
 
 

@@ -3,7 +3,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, Tuple
 
 from mappo import Callback, Config, GroupSpec, Slots, Trainer, UsageError, evaluate
-from mappo.inference.fixed import EarlierRun, RandomPlayer, ScriptedPlayer
+from mappo.inference.players import EarlierRun, RandomPlayer, ScriptedPlayer
 from mappo.models.players import ActorState
 from tests.inference.games import HERE, TINY, Encoder, first_legal, lively_policy, train
 

@@ -12,9 +12,9 @@ import pytest
 
 from mappo.cli import main
 from mappo.studies import aggregate_figure, curves
+from mappo.studies.experiments import arrange
 from mappo.studies.latex import escaped
-from mappo.studies.lines import arrange
-from mappo.studies.look import Look
+from mappo.studies.plot_style import Look
 from mappo.studies.search import find_runs, read_runs
 from mappo.studies.selection import Selection, select
 from tests.studies.written_runs import results, write_run, write_score

@@ -9,8 +9,8 @@ from PIL import Image
 
 from mappo.cli import main
 from mappo.studies import curves
-from mappo.studies.lines import arrange
-from mappo.studies.look import Look
+from mappo.studies.experiments import arrange
+from mappo.studies.plot_style import Look
 from mappo.studies.runs import read_run
 from mappo.studies.search import find_runs
 from tests.studies.written_runs import results, write_run, write_score

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from mappo import Callback, Trainer, UsageError
+from mappo.algorithm.loss_inputs import Terms
 from mappo.algorithm.schedules import scheduled
-from mappo.algorithm.terms import Terms
 from mappo.cli import main
 from mappo.cli.launch import own_gpu
 from mappo.models.networks import OwnModels

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mappo import Callback, Trainer
-from mappo.studies.lines import arrange
+from mappo.studies.experiments import arrange
 from mappo.studies.runs import read_run
 from mappo.training.histograms import histogram
 from tests.replay.capture import TapeRecorder

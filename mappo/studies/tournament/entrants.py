@@ -10,7 +10,7 @@ import torch
 
 from mappo.errors import UsageError, listing
 from mappo.groups import stem
-from mappo.inference.fixed import ScriptedPlayer
+from mappo.inference.players import ScriptedPlayer
 from mappo.models.networks import OwnModels
 from mappo.models.players import Player
 from mappo.models.random_player import RandomPlayer

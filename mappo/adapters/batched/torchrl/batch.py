@@ -17,7 +17,7 @@ from mappo.adapters.batched.torchrl.entries import Key
 from mappo.adapters.batched.torchrl.layout import Group, find_layout
 from mappo.adapters.batched.vmas import RandomStream
 from mappo.adapters.factory import Factory
-from mappo.adapters.unread import UNREAD
+from mappo.adapters.missed_masks import UNREAD
 from mappo.config.keys import EnvConfig
 from mappo.errors import UsageError, listing
 from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View

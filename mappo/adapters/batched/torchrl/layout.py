@@ -6,7 +6,7 @@ from typing import Any
 
 from mappo.adapters.batched.observed_masks import mask_is_only_observed
 from mappo.adapters.batched.torchrl.entries import Entries, Key, specs_by_key
-from mappo.adapters.unread import sounds_like_a_mask
+from mappo.adapters.missed_masks import sounds_like_a_mask
 from mappo.errors import UsageError
 from mappo.groups import stem
 from mappo.spaces import choices

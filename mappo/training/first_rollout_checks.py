@@ -4,11 +4,25 @@ from collections.abc import Iterable
 
 from mappo.adapters.source import EnvSource
 from mappo.algorithm.rollout import Rollout
-from mappo.config.keys import EnvConfig
+from mappo.config.keys import Config, EnvConfig
 from mappo.errors import listing
+from mappo.spec import EnvSpec
+from mappo.system.ranks import Ranks
+from mappo.training.zero_sum import FirstRewards, needs_advice
 
 ENOUGH_EPISODES = 20
 ENOUGH_STEPS = 2000  # of each environment, where episodes are long
+
+
+class FirstRolloutChecks:
+    def __init__(self, config: Config, spec: EnvSpec, source: EnvSource, ranks: Ranks) -> None:
+        unsure = needs_advice(config, source.turn_based) and not source.zero_sum
+        rewards = FirstRewards(watching=unsure and not ranks.rank)
+        self._checks = (EarlySigns(spec.groups, source, config.env), rewards)
+
+    def watch(self, rollout: Rollout) -> list[str]:
+        """What the user should be told."""
+        return [note for check in self._checks for note in check.watch(rollout)]
 
 
 class EarlySigns:

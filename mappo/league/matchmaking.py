@@ -1,6 +1,7 @@
 """The league between updates: it takes snapshots, draws opponents, and rates the learner."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,17 @@ from torch import Tensor
 from mappo.algorithm.episodes import Episodes
 from mappo.algorithm.opponents import Opponent, Opponents
 from mappo.algorithm.sides import cooperate
+from mappo.config import Config
 from mappo.errors import MappoWarning, UsageError
+from mappo.league.pool import EMPTY, Snapshots
+from mappo.league.sides import LeagueSides
+from mappo.league.standings import Standings
 from mappo.models.changes import built_alike
 from mappo.models.copies import copied
+from mappo.models.networks import Networks
+from mappo.models.players import Player
 from mappo.system.ranks import Ranks
-from mappo.training.build import RunParts, stream_seed
-from mappo.training.snapshots import EMPTY, Snapshots
-from mappo.training.standings import Standings
+from mappo.system.seeds import stream_seed
 
 SNAPSHOTS_PER_RUN = 32
 HALF_LIFE = 0.25  # of a game in the rating, in snapshot intervals. A longer one makes it lag
@@ -35,17 +40,24 @@ class Games:
 class League:
     """The pool's members are its snapshots, and then the players under `league.others`."""
 
-    def __init__(self, parts: RunParts, ranks: Ranks, generator: torch.Generator) -> None:
-        plan, config, networks = parts.plan, parts.plan.config, parts.networks
-        assert plan.sides is not None
+    def __init__(
+        self,
+        config: Config,
+        networks: Networks,
+        sides: LeagueSides,
+        *,
+        others: Mapping[str, dict[str, Player]],
+        league_envs: int,
+        steps_per_update: int,
+        ranks: Ranks,
+        generator: torch.Generator,
+    ) -> None:
         self._config, self._networks, self._ranks = config.league, networks, ranks
-        self._sides, self._others, self._seed = plan.sides, parts.league_others, plan.seed
+        self._sides, self._others, self._seed = sides, others, int(config.seed)
         horizon = config.schedule_steps or config.steps
         self._every = config.league.every_steps or max(1, horizon // SNAPSHOTS_PER_RUN)
-        self._interval = max(self._every, plan.envs * plan.length * ranks.size)  # in effect
-        self.opponents = Opponents(
-            networks, plan.sides.agents, plan.sides.trained, plan.league_envs, generator
-        )
+        self._interval = max(self._every, steps_per_update)  # in effect
+        self.opponents = Opponents(networks, sides.agents, sides.trained, league_envs, generator)
         self._unjudged: list[np.ndarray] | None = []  # returns, until they show a competition
         self._build()
 

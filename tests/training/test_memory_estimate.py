@@ -15,7 +15,7 @@ from mappo.models.networks import OwnModels
 from mappo.run.files import pack, unpack
 from mappo.system.devices import DeviceMemory
 from mappo.training.build import build_parts
-from mappo.training.footprint import size_text
+from mappo.training.memory_estimate import size_text
 from mappo.training.sizes import planned_sizes
 from scripts import memory
 from tests.algorithm.small_tasks import Churn, Task, group, numbers

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mappo.algorithm.sides import find_sides, margins, score
-from mappo.training.snapshots import EMPTY, free_place
-from mappo.training.standings import Standings
+from mappo.league.pool import EMPTY, free_place
+from mappo.league.standings import Standings
 from tests.test_names import spec_of
 
 

@@ -1,0 +1,1 @@
+"""Play against earlier versions: the pool of snapshots, matchmaking and the standings."""
