@@ -30,7 +30,8 @@ Device = Annotated[Choice[DeviceName], WithJsonSchema({"description": "auto, cpu
 
 TASK, MODEL, LEARNING, SCORING = Role.TASK, Role.MODEL, Role.LEARNING, Role.SCORING
 LOGGING, MACHINE, RUN = Role.LOGGING, Role.MACHINE, Role.RUN
-CHANGEABLE, CODE = Role.CHANGEABLE, Role.CODE
+CHANGEABLE, CODE, PLAY, DERIVED = Role.CHANGEABLE, Role.CODE, Role.PLAY, Role.DERIVED
+MOST_EPISODES = 1_000_000
 
 
 def key(default: Any, text: str, role: Role | None = None) -> Any:
@@ -42,6 +43,7 @@ def key(default: Any, text: str, role: Role | None = None) -> Any:
 
 class EnvConfig(Section):
     role = TASK
+    also = PLAY
 
     id: Text | None = key(
         None,
@@ -157,7 +159,9 @@ class ModelConfig(Section):
     memory_size: Count = key(64, "Width of the memory")
     chunk: Count = key(10, "Steps that a gradient flows back through a memory")
     agent_id: Flag | Auto = key(
-        "auto", "Give the actor a one-hot of its slot; auto does for groups of 2 to 8 agents"
+        "auto",
+        "Give the actor a one-hot of its slot; auto does for groups of 2 to 8 agents",
+        MODEL | DERIVED,
     )
     previous_action: Flag = key(False, "Give the actor its previous action")
     previous_reward: Flag = key(False, "Give the actor its reward since its previous action")
@@ -179,10 +183,14 @@ class CriticConfig(Section):
         "auto", "The environment's state(), everyone's observations, or one's own (IPPO)"
     )
     pool: Choice[Literal["auto", "none", "mean", "attention"]] = key(
-        "auto", "Pool observations over agents instead of joining them; auto does past 8 agents"
+        "auto",
+        "Pool observations over agents instead of joining them; auto does past 8 agents",
+        MODEL | DERIVED,
     )
     own_observation: Flag | Auto = key(
-        "auto", "Give each value its agent's own observation; auto does if the input may lack it"
+        "auto",
+        "Give each value its agent's own observation; auto does if the input may lack it",
+        MODEL | DERIVED,
     )
     actions: Flag = key(False, "Each agent's value also sees the other agents' current actions")
 
@@ -291,7 +299,9 @@ class EvalConfig(Section):
     role = LOGGING
 
     every_steps: Count | None = key(None, "Evaluate this often and at the end; null never does")
-    episodes: Count = key(32, "Whole episodes per evaluation")
+    episodes: Annotated[int, Field(ge=1, le=MOST_EPISODES), NUMBER] = key(
+        32, "Whole episodes per evaluation"
+    )
     sample: Flag = key(False, "Sample actions instead of playing greedily", SCORING)
     video: Flag = key(False, "Put one episode of each evaluation in TensorBoard")
     env: EvalEnvConfig = Field(default_factory=EvalEnvConfig)
@@ -312,11 +322,15 @@ class Config(Section):
     steps: Count = key(
         1_000_000, "Environment steps to train for, over all ranks", LEARNING | CHANGEABLE
     )
-    schedule_steps: Count | None = key(None, "The horizon of every schedule; null takes steps")
+    schedule_steps: Count | None = key(
+        None, "The horizon of every schedule; null takes steps", LEARNING | DERIVED
+    )
     seed: Annotated[int, Field(ge=0, lt=2**63), NUMBER] | Auto = key(
         "auto", "Seeds the weights, the sampling and the environments; auto draws one", RUN
     )
-    device: Device = key("auto", "cpu, cuda or cuda:N; auto takes CUDA where it works", MACHINE)
+    device: Device = key(
+        "auto", "cpu, cuda or cuda:N; auto takes CUDA where it works", MACHINE | PLAY
+    )
     threads: Annotated[int, Field(ge=1, le=1024), NUMBER] | Auto = key(
         "auto", "Torch's CPU threads", MACHINE
     )
@@ -348,12 +362,12 @@ class Config(Section):
     groups: Choice[Literal["auto", "shared", "separate"]] | Globs = key(
         "auto",
         "Who shares an actor; auto joins agents with equal spaces and names but a number",
-        MODEL,
+        MODEL | PLAY | DERIVED,
     )
     fixed: dict[Text, Text] = key(
         {},
         "fixed.GROUP or .AGENT is not trained and plays as: random, a run, or module:callable",
-        LEARNING | CHANGEABLE | CODE,
+        LEARNING | CHANGEABLE | CODE | PLAY,
     )
     per_group: dict[Text, GroupConfig | None] = key(
         {},

@@ -16,6 +16,8 @@ class Role(Flag):
     # A key may have these as well.
     CHANGEABLE = auto()  # a resume may change it, though that makes another experiment
     CODE = auto()  # it can choose code, a path or an attribute, so a stranger's needs trust
+    PLAY = auto()  # it sets up the environment or its players, so an evaluation may change it
+    DERIVED = auto()  # it mostly follows from other keys, so a report's label has it only if needed
 
 
 EXPERIMENT = Role.TASK | Role.MODEL | Role.LEARNING | Role.SCORING

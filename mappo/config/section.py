@@ -16,6 +16,7 @@ _SIGNS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveM
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     role: ClassVar[Role] = Role.LEARNING  # of each key that states none
+    also: ClassVar[Role] = Role(0)  # added to the role of each of its keys
 
 
 class Changes(Section):
@@ -100,7 +101,7 @@ def keys_of(section: type[Section]) -> dict[str, Key]:
             keys |= {f"{name}.{inner}": key for inner, key in keys_of(annotation).items()}
         else:
             stated: Any = field.json_schema_extra
-            role = Role(stated["role"]) if stated else section.role
+            role = (Role(stated["role"]) if stated else section.role) | section.also
             keys[name] = Key(annotation, field.default, field.description or "", role)
     return keys
 

@@ -1,6 +1,7 @@
 """What earlier releases stored, brought to today's form. No other file knows their formats."""
 
 import json
+import re
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -37,6 +38,15 @@ def signed_settings(run: Path, entries: dict[str, Any]) -> list[tuple[str, Any]]
         kept = [(k, x) for k, x in code.items() if whole and (k not in named or x in names)]
         return kept + [("model", name) for name in names]
     return []
+
+
+def sweep_settings(stored: dict[str, str]) -> dict[str, str]:
+    """A variant's settings in a `sweep.json` of format 1, which also listed what sets nothing."""
+    idle = re.compile(
+        r"trust=.*|(env\.shaping|per_group)=\{\}"
+        r"|per_group\.[^.]+(\.ppo|\.model|\.frozen)?=(null|false|\{\})"
+    )
+    return {key: text for key, text in stored.items() if not idle.fullmatch(f"{key}={text}")}
 
 
 def _arguments_checksum(config: Config) -> str:

@@ -17,7 +17,11 @@ def places(modules: Mapping[str, ModuleType], run: Path) -> dict[str, Place]:
     """By the file or module that an import string names. Installed packages need no place."""
     files = {source: file for source, module in modules.items() if (file := own_file(module))}
     return {
-        source: {"path": str(x), "from_run": os.path.relpath(x, run.resolve()), "sha256": _hash(x)}
+        source: {
+            "path": str(x),
+            "from_run": os.path.relpath(x, run.resolve()),
+            "sha256": checksum(x),
+        }
         for source, x in files.items()
     }
 
@@ -27,7 +31,9 @@ def find_again(source: str, place: Place, run: Path, key: str) -> Path | None:
     own = [Path(place["path"]), (run.resolve() / place["from_run"]).resolve()]
     here = local_file(source)
     found = [path for path in (*reversed(own), here) if path.is_file()]
-    if paths := [x for x in found if _hash(x) == place["sha256"]] or [x for x in own if x in found]:
+    if paths := [x for x in found if checksum(x) == place["sha256"]] or [
+        x for x in own if x in found
+    ]:
         return paths[0]
     if found:
         raise UsageError(
@@ -66,18 +72,18 @@ def checksums(modules: Iterable[ModuleType]) -> dict[str, str]:
     found = {}
     for file in {*named, *filter(None, beside)}:
         if root := next((x for x in named.values() if file.is_relative_to(x)), None):
-            found[file.relative_to(root).as_posix()] = _hash(file)
+            found[file.relative_to(root).as_posix()] = checksum(file)
     return dict(sorted(found.items()))
 
 
 def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    return [name for name, checksum in now.items() if before.get(name, checksum) != checksum]
+    return [name for name, new in now.items() if before.get(name, new) != new]
 
 
 def change_text(name: str, run: Path) -> str:
     return f"{name} has changed since {run} last trained. It is used as it is now."
 
 
-def _hash(file: Path) -> str:
+def checksum(file: Path) -> str:
     """Git may change a file's line endings, which changes no code."""
     return sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
