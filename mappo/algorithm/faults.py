@@ -1,6 +1,6 @@
 """Faults in a rollout. One flag is kept on the device; only if it is up is the fault named."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ _AT_SOURCE = "Fix it where the environment computes it."
 _IN_MODEL = (
     "Its space allows that, but a model that reads it raw gave NaN. Clamp it in your own model, or "
     "keep model.normalize_observations=true for the built-in ones."
+)
+_IN_OUTPUT = (
+    "Look at the output of your own encoder or model on that step: attention in which every key is "
+    "masked, a mean over no items, a division by zero and the logarithm of zero all give NaN."
 )
 
 
@@ -34,6 +38,35 @@ def name_fault(rollout: Rollout, networks: Networks, steps_before: int) -> RunEr
     (t, env, *slot), group, problem = min(found, key=lambda fault: fault[0][0])
     who = f"agent {networks.players[group].group.agents[slot[0]]!r}, " if group else ""
     return RunError(f"{who}step {steps_before + t} of environment {env}: {problem}")
+
+
+def name_non_finite_loss(
+    culprits: Sequence[str], rollout: Rollout, networks: Networks, steps_before: int, env_steps: int
+) -> RunError:
+    """Why the loss or gradient of these networks was not finite, in a rollout with no fault."""
+    for name in networks.trained:
+        group, player = rollout.inputs.groups[name], networks.players[name]
+        outputs = {
+            f"The actor of group {name!r}": (rollout.decisions[name].log_prob, group.acting),
+            "The critic": (rollout.values[name][:-1], group.live),
+        }
+        for model, (output, counted) in outputs.items():
+            if (rows := ~output.isfinite()).any():
+                real = rows & counted
+                t, env, slot = (real if real.any() else rows).nonzero()[0].tolist()
+                absent = "" if real.any() else " The agent was absent, so its inputs were zeros."
+                return RunError(
+                    f"{model} gave a NaN or infinite output for agent "
+                    f"{player.group.agents[slot]!r} at step {steps_before + t} of environment "
+                    f"{env}, although its inputs were finite.{absent} {_IN_OUTPUT}"
+                )
+    return RunError(
+        f"The loss or gradient of {' and '.join(culprits)} became NaN or infinite after "
+        f"{env_steps:,} steps. That step was not taken. Lower ppo.lr, or look for a "
+        "division or a logarithm in a model or loss term of your own, which also gets rows "
+        "of zeros for absent agents, and any infinity that an observation's Box allows. "
+        "A reward or an advantage that a callback has changed can be the cause too."
+    )
 
 
 def _suspects(rollout: Rollout, networks: Networks) -> Iterator[tuple[str | None, Tensor, str]]:

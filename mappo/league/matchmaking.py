@@ -112,6 +112,13 @@ class League:
         steps, weights = torch.from_numpy(self.snapshots.steps), self.snapshots.weights
         return {"steps": steps, "weights": weights, "standings": self.standings.state()}
 
+    def make_room(self, saved: Mapping[str, Tensor]) -> None:
+        """Fill as many places as a checkpoint has, so that `shared_state` has its shapes."""
+        self._follow_models()
+        steps = saved.get("league/steps")
+        if steps is not None and steps.shape == self.snapshots.steps.shape:
+            self.snapshots.steps[:] = steps.cpu().numpy()
+
     def episode_state(self) -> dict[str, Any]:
         """An opponent may have left the pool since its episodes began, so its weights are here."""
         opponents = self.opponents

@@ -65,6 +65,9 @@ class Phases:
                 return replayed()
         return replayed()
 
+    def task_changed(self) -> None:
+        """A graph holds the task's Python numbers as they were, so it is captured again."""
+
     def _keep_time_on_device(self) -> None:
         if is_built_in(self._task):
             steps = self._collector.replay if self._compiled else AS_WRITTEN
