@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from mappo.cli.terminal import Parser, complain, printing_to_stderr, say, table
 from mappo.config import parse_overrides
+from mappo.inference.eval_config import episode_count
+from mappo.studies.text import counted
 
 if TYPE_CHECKING:
     from mappo.inference.evaluation import Evaluation
@@ -31,7 +33,7 @@ def run(words: list[str]) -> None:
         f"keys:\n{table(KEYS)}",
     )
     parser.add_argument("run", metavar="RUN", help="a run folder, a policy file or a checkpoint")
-    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="100 by default")
+    parser.add_argument("--episodes", type=float, default=100, metavar="N", help="100 by default")
     parser.add_argument("--sample", action="store_true", help="sample actions; greedy by default")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="0 by default")
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
@@ -39,6 +41,7 @@ def run(words: list[str]) -> None:
     parser.add_argument("--trust", action="store_true", help="let the run import the code it names")
     flags, words = parser.parse_known_args(words)
     parse_overrides(words)
+    flags.episodes = episode_count(flags.episodes)
 
     with printing_to_stderr():
         from mappo.inference.evaluation import evaluate
@@ -110,7 +113,7 @@ def _text(result: "Evaluation", flags: Namespace) -> str:
         numbers = (f"{score.mean:,.3f}", interval, f"{score.length:,.1f}")
         agents = listing(lineup.spec.groups[name].agents, most=3)
         rows.append((name, lineup.fixed.get(name, "policy"), *numbers, agents))
-    episodes = f"{flags.episodes:,} episode{'s' * (flags.episodes > 1)}"
+    episodes = counted(flags.episodes, "episode")
     manner = "sampled" if flags.sample else "greedy"
     lines = [f"{episodes} of {lineup.env_id}, {manner} actions, seed {flags.seed}", table(rows)]
     if result.final:

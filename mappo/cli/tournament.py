@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from mappo.cli.terminal import Parser, complain, printing_to_stderr, say, table
 from mappo.config import parse_overrides
 from mappo.errors import UsageError
+from mappo.inference.eval_config import check_seed, episode_count
 
 if TYPE_CHECKING:
     from mappo.studies.tournament.cross_play import Ranking
@@ -62,20 +63,24 @@ def _hold(flags: Namespace, names: list[str], overrides: list[str]) -> tuple["Pl
     from mappo.studies.tournament.arena import open_arena, read_changes
     from mappo.studies.tournament.cross_play import are_partners, rank_partners, rank_rivals
     from mappo.studies.tournament.entrants import read_entrants
-    from mappo.studies.tournament.play import Rules, play
+    from mappo.studies.tournament.play import Conditions, play
+    from mappo.system.devices import resolve_device
 
     changes = read_changes(overrides)
-    entrants = read_entrants(names, flags.pool, flags.trust)
+    device = resolve_device(changes.get("device", "cpu"))
+    entrants = read_entrants(names, flags.pool, device, flags.trust)
     arena = open_arena(sorted({x.run for x in entrants if x.run}), changes, flags.trust)
     if arena.no_sides and flags.kind == "rivals":
         raise arena.no_sides
-    rules = Rules(flags.episodes, not flags.greedy, flags.seed)
+    conditions = Conditions(flags.episodes, not flags.greedy, flags.seed)
     columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
     with Progress(
         *columns, console=console, transient=True, disable=not sys.stderr.isatty()
     ) as bar:
         task = bar.add_task("Lineups")
-        played = play(arena, entrants, rules, lambda n, of: bar.update(task, completed=n, total=of))
+        played = play(
+            arena, entrants, conditions, lambda n, of: bar.update(task, completed=n, total=of)
+        )
     partners = flags.kind == "partners" if flags.kind else are_partners(played)
     return played, (rank_partners if partners else rank_rivals)(played)
 
@@ -89,7 +94,7 @@ def _arguments(words: list[str]) -> tuple[Namespace, list[str], list[str]]:
         f"entrants:\n{table(ENTRANTS)}\n\nkeys:\n{table(KEYS)}",
     )
     add, rule = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("--episodes", type=int, default=100, metavar="N", help="of each lineup; 100 by default")
+    add("--episodes", type=float, default=100, metavar="N", help="of each lineup; 100 by default")
     rule("--sample", action="store_true", help="every policy samples its actions: the default")
     rule("--greedy", action="store_true", help="every policy takes its likeliest action")
     add("--pool", action="store_true", help="also enter the snapshots of each league run")
@@ -104,10 +109,8 @@ def _arguments(words: list[str]) -> tuple[Namespace, list[str], list[str]]:
     )
     add("--trust", action="store_true", help="let the runs import the code they name")
     flags, words = parser.parse_known_args(words)
-    if flags.episodes < 1 or not 0 <= flags.seed < 2**63:
-        raise UsageError(
-            f"Give 1 or more episodes and a seed from 0, not {flags.episodes} and {flags.seed}."
-        )
+    flags.episodes = episode_count(flags.episodes)
+    check_seed(flags.seed)
     if Path(flags.out).suffix.lower() not in (".png", ".svg"):
         raise UsageError(f"--out names the heat map, a .png or an .svg file, but is {flags.out}.")
     names, overrides = _sorted_out(words)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mappo.cli.terminal import table
 from mappo.errors import listing
-from mappo.studies.text import visible
+from mappo.studies.text import counted, visible
 from mappo.studies.tournament.cross_play import CrossTable, Measure, Ranking
 from mappo.studies.tournament.play import Played
 
@@ -24,7 +24,7 @@ PARTNERS = (
 
 
 def heading(played: Played, flags: Namespace) -> str:
-    episodes = f"{flags.episodes:,} episode{'s' * (flags.episodes > 1)}"
+    episodes = counted(flags.episodes, "episode")
     manner = "greedy" if flags.greedy else "sampled"
     return (
         f"{played.arena.setup.env_id}, {episodes} per lineup, {manner} actions, seed {flags.seed}"

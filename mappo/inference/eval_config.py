@@ -1,12 +1,59 @@
 """The settings that a run is evaluated on."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from mappo.config import Config
-from mappo.config.keys import revised
+from mappo.config import Config, parse_overrides
+from mappo.config.flat import role_of
+from mappo.config.keys import MOST_EPISODES, revised
+from mappo.config.roles import Role
+from mappo.errors import MappoWarning, UsageError
+from mappo.run.record import RunRecord
 
 MOST_PROCESSES = 8
+
+
+def read_changes(overrides: Iterable[str]) -> dict[str, Any]:
+    changes = parse_overrides(overrides)
+    for key in changes:
+        if Role.PLAY not in role_of(key):
+            raise UsageError(
+                f"{key} cannot be set in an evaluation, which takes env.*, fixed.*, groups and "
+                "device. Episodes, sampling, the seed and trust have options of their own."
+            )
+    return changes
+
+
+def episode_count(episodes: float, least: int = 1) -> int:
+    if not (least <= episodes <= MOST_EPISODES and episodes == int(episodes)):
+        raise UsageError(
+            f"Give a whole number of episodes from {least} to {MOST_EPISODES:,}, which is the "
+            f"limit, and not {str(episodes).removesuffix('.0')}."
+        )
+    return int(episodes)
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**63:
+        raise UsageError(f"Give a seed from 0 and below 2^63, and not {seed}.")
+
+
+def run_config(run: Path) -> Config:
+    """The run's config, with a warning of whatever has happened to its file."""
+    record = RunRecord.read(run)
+    for note in record.notes(Role.PLAY):
+        warnings.warn(note, MappoWarning, stacklevel=3)
+    return record.current_config()
+
+
+def evaluation_config(stored: Config, changes: Mapping[str, Any], trust: bool) -> Config:
+    """A run's config with the user's changes. It plays on the CPU, and has no league."""
+    own = {"device": "cpu", "rollout.workers": "auto", "league.others": {}, "trust": trust}
+    regrouped = any(key.partition(".")[0] == "groups" for key in changes)
+    fresh = {"groups": "auto"} if regrouped else {}  # new groups do not add to the run's
+    return revised(for_evaluation(stored), own).replace(fresh, changes)
 
 
 def for_evaluation(config: Config) -> Config:

@@ -6,21 +6,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mappo.config import Config
+from mappo.config.flat import settings
+from mappo.config.keys import revised
+from mappo.config.roles import Role
 from mappo.errors import UsageError
+from mappo.groups import as_globs
 from mappo.inference import video as videos
+from mappo.inference.eval_config import (
+    check_seed,
+    episode_count,
+    evaluation_config,
+    read_changes,
+    run_config,
+)
 from mappo.inference.match import Match, Score
-from mappo.inference.setup import EvaluationSetup, read_changes, run_config, set_up
+from mappo.inference.players import Setup, held_opponents, load_players
 from mappo.models.networks import Maker
 from mappo.policy import Policy
 from mappo.run.atomic import write_atomically
 from mappo.run.policy_file import run_around
+from mappo.run.trust import allow_config
+from mappo.spec import EnvSpec
+from mappo.system.devices import resolve_device
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """What `evaluate` returns."""
 
-    lineup: EvaluationSetup
+    lineup: Setup
     """Who played, and in which environment."""
     scores: dict[str, Score]
     """Each group's returns. A group that took part in no episode has none."""
@@ -48,17 +63,31 @@ def evaluate(
     greedy unless `sample` is true.
     """
     changes, run = read_changes(overrides), None
-    if episodes < 1 or not 0 <= seed < 2**63:
-        raise UsageError(f"Give 1 or more episodes and a seed from 0, not {episodes} and {seed}.")
+    episodes = episode_count(episodes)
+    check_seed(seed)
     target = None if video is None else Path(video).expanduser()
     if target:
         videos.check_target(target)
     if not isinstance(policy, Policy):
         run = run_around(Path(policy).expanduser())
         policy = Policy.load(policy, encoder=encoder, actor=actor, trust=trust)
-    setup = set_up(run_config(run) if run else None, policy.groups, changes, env, trust)
-    match = Match(setup.source, setup.spec, setup.players, setup.device, setup.most_envs)
-    policy = policy.to(setup.device)
+    stored = run_config(run) if run else Config(groups=as_globs(EnvSpec(policy.groups)))
+    setup = load_for_evaluation(evaluation_config(stored, changes, trust), env)
+    match, policy = Match(setup), policy.to(setup.device)
     if target:  # first, since an environment that cannot draw should say so at once
         write_atomically(target, videos.encode(match.frames(policy, sample, seed), target.suffix))
     return Evaluation(setup, *match.results(policy, episodes, sample, seed))
+
+
+def load_for_evaluation(config: Config, env: Callable[..., Any] | None = None) -> Setup:
+    """It asks for trust only in what it uses. A policy's file asks for that in its models."""
+    if env is not None:
+        config = revised(config, {"env.id": None})
+    elif config.env.id is None:
+        raise UsageError(
+            "Nothing beside this policy names its environment. Add env.id=... (or env= in Python)."
+        )
+    held = held_opponents(config)
+    unused = settings(config).keys() - settings(config, Role.PLAY).keys()
+    with allow_config(config, unused=unused | held.keys()):
+        return load_players(config, resolve_device(config.device), env=env, held=held, adapt=True)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from math import ceil, isfinite, sqrt
 from typing import Any
@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mappo.adapters.source import EnvSource
 from mappo.algorithm.episodes import EpisodeLog, Episodes
 from mappo.errors import RunError
+from mappo.inference.eval_config import most_envs
+from mappo.inference.players import Setup
 from mappo.inference.seeded_envs import SeededEnvs, own_global_randomness
 from mappo.inference.student import student_t
 from mappo.models.players import Player
 from mappo.models.random_player import RandomPlayer
 from mappo.models.slot_mapping import SlotMapping
 from mappo.policy import Policy
-from mappo.spec import EnvSpec
 
 LONGEST_EPISODE = 100_000
 MOST_FRAMES = 1000
@@ -57,20 +57,25 @@ class _PlayedStep:
     metrics: dict[str, Tensor]  # [B] each
 
 
-@dataclass(frozen=True)
 class Match:
-    """An environment and its fixed players, for any policy to play the other groups of.
+    """Plays any policy for the groups that a set-up has not fixed.
 
     It has environments and random streams of its own, so it cannot disturb a training.
     """
 
-    source: EnvSource
-    spec: EnvSpec
-    fixed: Mapping[str, Player]
-    device: torch.device
-    most_envs: int | None = None  # of a Python environment
-    keep_envs: bool = False  # between calls, until `close`
-    _kept: dict[tuple[int, bool], SeededEnvs] = field(default_factory=dict, init=False)
+    def __init__(self, setup: Setup, keep_envs: bool = False) -> None:
+        """With `keep_envs`, the environments last from one call to the next, until `close`."""
+        self._most_envs, self._keep_envs = most_envs(setup.config), keep_envs
+        self._source, self._spec, self._device = setup.source, setup.spec, setup.device
+        self._fixed = {name: player.to(setup.device) for name, player in setup.players.items()}
+        self._kept: dict[tuple[int, bool], SeededEnvs] = {}
+
+    def players(self, policy: Policy) -> Players:
+        """Who plays for each group. Raises if the policy does not fit one."""
+        return {
+            name: self._fixed[name] if name in self._fixed else policy.actor_for(group)
+            for name, group in self._spec.groups.items()
+        }
 
     def results(
         self, policy: Policy, episodes: int, sample: bool, seed: int
@@ -79,7 +84,7 @@ class Match:
         logs = self._logs(episodes)
         found: dict[str, list[list[float]]] = {name: [] for name in logs}
         final: dict[str, list[float]] = defaultdict(list)
-        with closing(self._counted_steps(self._players(policy), episodes, sample, seed)) as steps:
+        with closing(self._counted_steps(self.players(policy), episodes, sample, seed)) as steps:
             for played, counted in steps:
                 for name, log in logs.items():
                     found[name] += _ended(log, played, name, counted)
@@ -99,7 +104,7 @@ class Match:
         Whoever plays, an episode's number stands for the same episode of the same environment.
         """
         logs, envs = self._logs(episodes), self._envs(episodes)
-        found = {k: np.empty((2, episodes, len(g.agents))) for k, g in self.spec.groups.items()}
+        found = {k: np.empty((2, episodes, len(g.agents))) for k, g in self._spec.groups.items()}
         number = np.arange(envs)  # of the episode that each environment is playing
         with closing(self._counted_steps(players, episodes, sample, seed)) as steps:
             for played, counted in steps:
@@ -115,7 +120,7 @@ class Match:
 
     def frames(self, policy: Policy, sample: bool, seed: int) -> Generator[np.ndarray, None, None]:
         """One episode as pictures, up to `MOST_FRAMES` of them."""
-        with closing(self._play(self._players(policy), 1, sample, seed, render=True)) as steps:
+        with closing(self._play(self.players(policy), 1, sample, seed, render=True)) as steps:
             for played in islice(steps, MOST_FRAMES):
                 yield played.frame
                 if played.done[0]:
@@ -128,20 +133,16 @@ class Match:
 
     def _envs(self, episodes: int) -> int:
         """The fewest environments that need no more rounds than the largest batch would."""
-        agents = sum(len(group.agents) for group in self.spec.groups.values())
-        most = 512 if self.source.batched else min(16, self.most_envs or 16)
+        agents = sum(len(group.agents) for group in self._spec.groups.values())
+        most = 512 if self._source.batched else min(16, self._most_envs or 16)
         most = max(1, min(most, 8192 // agents))
         return ceil(episodes / ceil(episodes / most))
 
     def _logs(self, episodes: int) -> dict[str, EpisodeLog]:
-        envs, groups = self._envs(episodes), self.spec.groups
-        by_life = not self.source.batched and any(g.anonymous for g in groups.values())
-        return {k: EpisodeLog(envs, len(g.agents), self.device, by_life) for k, g in groups.items()}
-
-    def _players(self, policy: Policy) -> Players:
+        envs, groups = self._envs(episodes), self._spec.groups
+        by_life = not self._source.batched and any(g.anonymous for g in groups.values())
         return {
-            name: self.fixed[name] if name in self.fixed else policy.actor_for(group)
-            for name, group in self.spec.groups.items()
+            k: EpisodeLog(envs, len(g.agents), self._device, by_life) for k, g in groups.items()
         }
 
     def _counted_steps(
@@ -153,7 +154,7 @@ class Match:
         would favour short episodes.
         """
         envs = self._envs(episodes)
-        remaining = torch.bincount(torch.arange(episodes) % envs).to(self.device)
+        remaining = torch.bincount(torch.arange(episodes) % envs).to(self._device)
         age = torch.zeros_like(remaining)
         with closing(self._play(players, envs, sample, seed)) as steps:
             while (counting := remaining > 0).any():
@@ -172,11 +173,9 @@ class Match:
     ) -> Generator[_PlayedStep, None, None]:
         # Three streams from one seed would repeat each other's numbers.
         own_seed, env_seed, global_seed = np.random.SeedSequence(seed).generate_state(3).tolist()
-        generator = torch.Generator(self.device).manual_seed(own_seed)
-        # Every trained policy plays by one rule, also one that is fixed.
-        random = {name for name, player in players.items() if isinstance(player, RandomPlayer)}
-        draws = {name: generator if sample or name in random else None for name in players}
-        with own_global_randomness(self.device), self._opened(envs, render) as opened:
+        generator = torch.Generator(self._device).manual_seed(own_seed)
+        draws = {name: generator if _samples(x, sample) else None for name, x in players.items()}
+        with own_global_randomness(self._device), self._opened(envs, render) as opened:
             env, view = opened.start(env_seed, global_seed)
             states = {name: player.initial_state(envs) for name, player in players.items()}
             while True:
@@ -200,12 +199,22 @@ class Match:
     @contextmanager
     def _opened(self, envs: int, render: bool) -> Iterator[SeededEnvs]:
         if (envs, render) not in self._kept:
-            self._kept[envs, render] = SeededEnvs(self.source, self.spec, self.device, envs, render)
+            self._kept[envs, render] = SeededEnvs(
+                self._source, self._spec, self._device, envs, render
+            )
         try:
             yield self._kept[envs, render]
         finally:
-            if not self.keep_envs:
+            if not self._keep_envs:
                 self.close()
+
+
+def _samples(player: Player | SlotMapping, sample: bool) -> bool:
+    """Whether a player draws its actions. Every evaluation, sweep and tournament asks here.
+
+    All trained policies play by one rule, also those that are fixed.
+    """
+    return sample or isinstance(player, RandomPlayer)
 
 
 def _logged(log: EpisodeLog, played: _PlayedStep, group: str) -> Episodes:

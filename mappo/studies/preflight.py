@@ -11,7 +11,9 @@ import torch
 from mappo.config import Config
 from mappo.config.keys import from_yaml
 from mappo.errors import UsageError
-from mappo.inference.setup import read_changes, set_up
+from mappo.inference.eval_config import evaluation_config, read_changes
+from mappo.inference.evaluation import load_for_evaluation
+from mappo.inference.match import Match
 from mappo.models.networks import OwnModels
 from mappo.policy import Policy
 from mappo.studies.gpus import surveyed_problem, usable
@@ -88,10 +90,9 @@ def _check_scoring(parts: RunParts, changes: dict[str, Any]) -> bool:
     try:
         resolve_device(changes.get("device", "cpu"), surveyed_problem)
         config = from_yaml(parts.plan.config.to_yaml())  # as the run will hold it
-        setup = set_up(config, policy.groups, changes | {"device": "cpu"}, None, config.trust)
-        for name, group in setup.spec.groups.items():
-            if name not in setup.fixed:
-                policy.actor_for(group)
+        on_cpu = evaluation_config(config, changes | {"device": "cpu"}, config.trust)
+        setup = load_for_evaluation(on_cpu)
+        Match(setup).players(policy)
     except UsageError as error:
         raise UsageError(f"--eval: {error}") from None
     return setup.source.batched

@@ -1,4 +1,4 @@
-"""Users' names as a report shows them."""
+"""Names and numbers as a report shows them."""
 
 import re
 
@@ -9,3 +9,7 @@ _UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 def visible(text: str) -> str:
     r"""On one line, with what would steer a terminal or a viewer spelt out, as in `\x1b`."""
     return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

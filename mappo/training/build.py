@@ -1,16 +1,16 @@
 """From a config to the parts of a run. Nothing is written, and all bad input is refused here."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from mappo.adapters.source import EnvSource, open_source
+from mappo.adapters.source import EnvSource
 from mappo.config import Config
 from mappo.config.keys import group_code, revised
 from mappo.errors import UsageError
-from mappo.inference.players import fixed_players, held_keys, held_opponents, league_players
+from mappo.inference.players import Setup, held_opponents, load_players
 from mappo.models.checks.behaviour import check_models
 from mappo.models.networks import Networks, OwnModels, require_float32
 from mappo.models.players import Player
@@ -27,13 +27,20 @@ from mappo.training.plan import Plan, make_plan, with_built_sizes
 
 @dataclass(frozen=True)
 class RunParts:
-    source: EnvSource
+    setup: Setup  # with the plan's config and spec
     plan: Plan
     own: OwnModels
     networks: Networks
     device: torch.device
     callbacks: dict[str, Callable[[], Any]]  # what makes each one that the config names
-    league_others: dict[str, dict[str, Player]]  # by name, a player for each trained group
+
+    @property
+    def source(self) -> EnvSource:
+        return self.setup.source
+
+    @property
+    def league_others(self) -> dict[str, dict[str, Player]]:
+        return self.setup.league_others
 
     @property
     def policy_code(self) -> dict[str, str]:
@@ -77,7 +84,7 @@ def build_parts(
     _check_best(config)
     config = _without_overruled_code(config, env, own)
     held = held_opponents(config)
-    unused = held_keys(held) | ({"init_from"} if resumed else set())
+    unused = held.keys() | ({"init_from"} if resumed else set())
     # A resume looks at more files itself.
     with allow_config(config, unused=unused, warn=not resumed):
         return _build(config, env, _with_named_models(own, config), ranks, held)
@@ -90,25 +97,23 @@ def _build(
     ranks: Ranks,
     held: dict[str, SavedPolicy],
 ) -> RunParts:
-    callbacks, trust = callback_makers(config), config.trust
+    callbacks = callback_makers(config)
     ranks.take_gpu(config.device)
     device = resolve_device(config.device)
     if ranks.size > 1:  # all ranks share one config, so it must not name the GPU of one
         device = torch.device(device.type)
-    source = open_source(config.env, env, device, workers_allowed=config.rollout.workers != 0)
-    plan = ranks.gather(make_plan(config, source, device, own))[0]
-    config = plan.config
+    setup = load_players(config, device, env=env, held=held)
+    plan = ranks.gather(make_plan(config, setup.source, device, own))[0]
     with borrowed_torch_stream():
         torch.default_generator.manual_seed(stream_seed(plan.seed, "weights"))
-        fixed = fixed_players(plan.spec, config.fixed, config.model, device, trust, held)
-        networks = Networks(plan.spec, config, own, fixed)
-        others = league_players(config, plan.spec, device, trust, held)
+        networks = Networks(plan.spec, plan.config, own, setup.players)
         if own:
             check_models(networks, own)
         plan = with_built_sizes(plan, networks, own)
     for tensor in networks.state_dict().values():  # a user's model may not draw from our seed
         ranks.copy_first(tensor)
-    return RunParts(source, plan, own, networks.to(device), device, callbacks, others)
+    setup = replace(setup, config=plan.config, spec=plan.spec)
+    return RunParts(setup, plan, own, networks.to(device), device, callbacks)
 
 
 def _check_best(config: Config) -> None:

@@ -197,7 +197,10 @@ def test_ones_own_run_is_trusted_but_a_policy_file_alone_is_not(scored, capfd):
     ("words", "message"),
     [
         ("ppo.lr=0.1", "ppo.lr cannot be set"),
-        ("--episodes 0", "1 or more episodes"),
+        ("--episodes 0", "episodes from 1 to"),
+        ("--episodes 1000000000000", "1,000,000, which is the limit"),
+        ("--episodes nan", "whole number of episodes"),
+        ("--seed -1", "a seed from 0"),
         ("--video out.avi", ".gif or .mp4"),
         ("--video nowhere/out.gif", "folder that exists"),
         ("fixed.c=random", "names no group"),

@@ -3,8 +3,9 @@ import torch
 from gymnasium.spaces import Box, Discrete, Tuple
 
 from mappo import Callback, Config, GroupSpec, Slots, Trainer, UsageError, evaluate
-from mappo.inference.players import EarlierRun, RandomPlayer, ScriptedPlayer
+from mappo.inference.fixed_players import EarlierRun, ScriptedPlayer
 from mappo.models.players import ActorState
+from mappo.models.random_player import RandomPlayer
 from tests.inference.games import HERE, TINY, Encoder, first_legal, lively_policy, train
 
 COUNTING = f"env.id={HERE}:Counting"
@@ -39,7 +40,7 @@ def test_a_script_gets_its_mask_and_is_asked_only_where_its_agent_acts():
 def test_an_earlier_run_plays_with_its_own_normalisers_and_memory():
     group = GroupSpec(("a",), SEES, Box(-9, 9, (2,)))
     policy = lively_policy({"a": group}, memory="gru")
-    player = EarlierRun(group, True, policy.seating(group), saved=None)
+    player = EarlierRun(group, True, policy.actor_for(group), saved=None)
     recall = player.initial_state(4)
     for given in (slots(4), slots(4)):
         player.featurizer.update(50 * given.observation, given.observed)  # as its new run does
@@ -82,7 +83,8 @@ def test_a_fixed_group_is_shown_to_the_critic_and_is_not_trained(how, played):
         ("fixed.b=nowhere", "no such run"),
         ("fixed.c=random", "names no group and no agent"),
         (f"fixed.b={HERE}:out_of_range", r"'b_0' returned 7.*Discrete\(4\)"),
-        (f"fixed.b={HERE}:TINY", "needs a function"),
+        (f"fixed.b={HERE}:TINY", "must be a function"),
+        ("fixed={a: random, a_0: random, a_1: random}", "each of its agents is fixed"),
         ("fixed.b=unlike", r"action is Discrete\(2\)"),
         ("fixed.b=coded", "trust=true"),
     ],

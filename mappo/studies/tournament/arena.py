@@ -2,25 +2,29 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from mappo.algorithm.sides import Sides, find_sides
 from mappo.config import Config, parse_overrides
+from mappo.config.flat import role_of, settings, value_text
+from mappo.config.keys import revised
+from mappo.config.roles import Role
 from mappo.errors import UsageError
-from mappo.inference.eval_config import for_evaluation
-from mappo.inference.setup import EvaluationSetup, run_config, set_up
+from mappo.inference.eval_config import evaluation_config, run_config
+from mappo.inference.evaluation import load_for_evaluation
+from mappo.inference.players import Setup
 
-# The runs must agree on the keys under `env`, but for those that change no game, and for those that
-# one run may set for all.
-_LEARNING = ("reward", "time_limit", "shaping", "shaping_until")
-NO_MATTER = (*_LEARNING, "metrics", "signals", "timeout_seconds", "restarts")
-OPTIONAL = ("env.teams", "league.sides", "env.max_items", "env.max_edges", "env.per_process")
+# The runs must agree on such keys. So whatever needs trust is checked in the first run.
+_ALIKE = Role.TASK | Role.MODEL | Role.CODE
+_SIDES = ("env.teams", "league.sides")
+_BY_THE_ENTRANTS: dict[str, Any] = {"fixed": {}, "groups": "auto"}  # they play, in their own groups
 
 
 @dataclass(frozen=True)
 class Arena:
-    setup: EvaluationSetup
+    setup: Setup
     sides: Sides
     named: bool  # the sides were given by a key, or a league has played them
     one_team: bool  # every run was trained on the mean reward of all agents
@@ -31,7 +35,8 @@ class Arena:
 def read_changes(overrides: Iterable[str]) -> dict[str, Any]:
     changes = parse_overrides(overrides)
     for key in changes:
-        if not f"{key}.".startswith(("env.", "league.sides.", "device.")):
+        plays = Role.PLAY in role_of(key) and key.partition(".")[0] not in _BY_THE_ENTRANTS
+        if not (plays or f"{key}.".startswith("league.sides.")):
             raise UsageError(
                 f"{key} cannot be set in a tournament, which takes env.*, league.sides and device. "
                 "Episodes, sampling, the seed and trust have options of their own."
@@ -40,17 +45,15 @@ def read_changes(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def open_arena(runs: Sequence[Path], changes: Mapping[str, Any], trust: bool) -> Arena:
-    stored = {run: run_config(run) for run in runs}
-    configs = {run: for_evaluation(config).replace(changes) for run, config in stored.items()}
+    changes = {**changes, **_BY_THE_ENTRANTS}
+    configs = {run: evaluation_config(run_config(run), changes, trust) for run in runs}
     configs = {run: config for run, config in configs.items() if config.env.id}
-    if not configs and not Config().replace(changes).env.id:
+    first = next(iter(configs.values()), evaluation_config(Config(), changes, trust))
+    if not first.env.id:
         raise UsageError("No entrant is a run that names its environment. Add env.id=...")
-    optional = _agreed(configs)
-    first = stored[next(iter(configs))] if configs else Config()
-    changes = {**optional, **changes, "fixed": {}, "groups": "auto"}
-    setup = set_up(first, {}, changes, None, trust)
+    config = revised(first, _agreed(configs))
+    setup = load_for_evaluation(config)
 
-    config = first.replace(changes)
     named, teams = config.league.sides, config.env.teams
     by_key = bool(named) or len(teams or ()) > 1
     one_team = not by_key and all(x.env.reward == "team" for x in (config, *configs.values()))
@@ -72,30 +75,30 @@ def open_arena(runs: Sequence[Path], changes: Mapping[str, Any], trust: bool) ->
 
 
 def _agreed(configs: Mapping[Path, Config]) -> dict[str, Any]:
-    """Check that the runs play one game. Gives the optional keys that any of them sets."""
-    settings = {run: _game(config) for run, config in configs.items()}
+    """Check that the runs play one game. Gives the keys of it that only some of them set."""
+    defaults, every = _game(Config()), {run: _game(config) for run, config in configs.items()}
     agreed = {}
-    for key in dict.fromkeys(key for each in settings.values() for key in each):
-        values = [
-            (run, x.get(key)) for run, x in settings.items() if key in x or key not in OPTIONAL
-        ]
-        (run, value), *others = values
-        for other, theirs in others:
-            if repr(theirs) != repr(value) and theirs != value:
-                raise UsageError(
-                    f"The runs play different games: {key} is {_shown(value)} in {run} and "
-                    f"{_shown(theirs)} in {other}. Choose one for all, by adding {key}=..."
-                )
-        agreed[key] = value
-    return {key: agreed[key] for key in OPTIONAL if key in agreed}
+    for key in dict.fromkeys(key for each in every.values() for key in each):
+        values = {run: each.get(key) for run, each in every.items()}
+        if not role_of(key) & _ALIKE:
+            values = {run: x for run, x in values.items() if x not in (None, defaults.get(key))}
+            agreed |= {key: next(iter(values.values()))} if values else {}
+        if role_of(key) & _ALIKE or key in _SIDES:
+            _refuse_unlike(key, values)
+    return agreed
 
 
 def _game(config: Config) -> dict[str, Any]:
-    """By key, what is set of the keys that make the game."""
-    found = {f"env.{key}": x for key, x in vars(config.env).items() if key not in NO_MATTER}
-    found |= {"league.sides": config.league.sides}
-    kwargs = {f"env.kwargs.{name}": x for name, x in found.pop("env.kwargs").items()}
-    return {key: value for key, value in found.items() if value} | kwargs
+    return settings(config, Role.PLAY) | {"league.sides": config.league.sides}
+
+
+def _refuse_unlike(key: str, values: Mapping[Path, Any]) -> None:
+    for (run, ours), (other, theirs) in pairwise(values.items()):
+        if ours != theirs and value_text(ours) != value_text(theirs):
+            raise UsageError(
+                f"The runs play different games: {key} is {_shown(ours)} in {run} and "
+                f"{_shown(theirs)} in {other}. Choose one for all, by adding {key}=..."
+            )
 
 
 def _shown(value: Any) -> str:

@@ -1,41 +1,39 @@
 """Who takes part in a tournament: policies, a league's snapshots, scripts and random play."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from mappo.errors import UsageError, listing
 from mappo.groups import stem
-from mappo.inference.players import ScriptedPlayer
-from mappo.models.networks import OwnModels
+from mappo.inference.fixed_players import PlayerSource, without_advice
 from mappo.models.players import Player
-from mappo.models.random_player import RandomPlayer
 from mappo.models.slot_mapping import SlotMapping
 from mappo.policy import Policy
 from mappo.run import checkpoints, policy_file
 from mappo.run.files import unpack
 from mappo.run.policy_file import SavedPolicy, actor_prefix
 from mappo.spec import AgentID, EnvSpec, GroupSpec
-from mappo.system.imports import load_object
 
 STEPS, WEIGHTS = "league/steps", "league/weights/"  # in a checkpoint
 
 
 @dataclass(frozen=True)
 class Entrant:
-    """With neither a policy nor a script, it plays at random."""
-
     name: str  # the user's word
-    policy: Policy | None = None
-    script: Callable[..., Any] | None = None
-    run: Path | None = None  # that the policy lies in
+    source: PlayerSource
 
-    def to(self, device: torch.device) -> "Entrant":
-        return replace(self, policy=self.policy and self.policy.to(device))
+    @property
+    def policy(self) -> Policy | None:
+        return self.source.policy
+
+    @property
+    def run(self) -> Path | None:
+        """The one that its policy lies in."""
+        return self.source.saved.run if self.source.saved else None
 
     def actors(self, agents: Sequence[AgentID], spec: EnvSpec) -> dict[AgentID, str]:
         """The name of the actor that plays each of these agents. Raises if one has none."""
@@ -50,8 +48,8 @@ class Entrant:
         singles = {agent: replace(spec.groups[homes[agent]], agents=(agent,)) for agent in agents}
         try:
             return {agent: names[self.policy.actor_for(x).policy] for agent, x in singles.items()}
-        except UsageError as error:  # whose last sentence is advice for `mappo eval`
-            raise UsageError(f"{str(error).rpartition('. ')[0]}.") from None
+        except UsageError as error:
+            raise UsageError(without_advice(error)) from None
 
     def trained(self) -> list[AgentID]:
         groups = self.policy.groups.values() if self.policy else ()
@@ -60,24 +58,28 @@ class Entrant:
     def player(self, actor: str, group: GroupSpec, device: torch.device) -> Player | SlotMapping:
         if self.policy:
             return SlotMapping(self.policy.modules[actor], group.agents)
-        if self.script:
-            return ScriptedPlayer(group, False, self.script).to(device)
-        return RandomPlayer(group, False).to(device)
+        return self.source.player(group, normalize=False).to(device)
 
 
-def read_entrants(words: Sequence[str], pool: bool, trust: bool) -> list[Entrant]:
+def read_entrants(
+    words: Sequence[str], pool: bool, device: torch.device, trust: bool
+) -> list[Entrant]:
     """Sorted by name, so that nothing depends on the order of the words."""
     if twice := [word for word in words if words.count(word) > 1]:
         raise UsageError(f"{twice[0]} is given twice. Name it once: it also plays with itself.")
-    entrants = [_entrant(word, trust) for word in words]
-    if pool:
-        snapshots = [x for each in entrants if each.policy for x in _snapshots(each.name, trust)]
-        if not snapshots:
-            raise UsageError(
-                "--pool enters the snapshots of a league, and no entrant has any. Give a run that "
-                "was trained with league.past, or one of its checkpoints."
-            )
-        entrants += snapshots
+    entrants = []
+    for word in words:
+        with _naming(word):
+            source = PlayerSource.read(word, device, trust)
+            entrants.append(Entrant(word, source))
+            snapshots = _snapshots(source.saved) if pool and source.saved else {}
+            for step, x in snapshots.items():
+                entrants.append(Entrant(f"{word}@{step}", PlayerSource.of_policy(x, device, trust)))
+    if pool and len(entrants) == len(words):
+        raise UsageError(
+            "--pool enters the snapshots of a league, and no entrant has any. Give a run that was "
+            "trained with league.past, or one of its checkpoints."
+        )
     if len(entrants) < 2:
         raise UsageError(
             "A tournament needs two entrants or more. Add another run, a checkpoint, a script or "
@@ -86,48 +88,29 @@ def read_entrants(words: Sequence[str], pool: bool, trust: bool) -> list[Entrant
     return sorted(entrants, key=lambda entrant: entrant.name)
 
 
-def _entrant(word: str, trust: bool) -> Entrant:
-    if word.lower() == "random":
-        return Entrant(word)
-    if word and os.path.exists(os.path.expanduser(word)):
-        return _trained(word, policy_file.read(word), trust)
-    if ":" not in word:
-        raise UsageError(
-            f"There is no {word!r}. An entrant is a run folder, a policy file, a checkpoint, "
-            "module:function, file.py:function or random."
-        )
-    script = load_object(word)
-    if not callable(script) or isinstance(script, type):
-        raise UsageError(f"{word} must be a function of the observation, but is {script!r}.")
-    return Entrant(word, script=script)
-
-
-def _trained(name: str, saved: SavedPolicy, trust: bool) -> Entrant:
+@contextmanager
+def _naming(word: str) -> Iterator[None]:
     try:
-        return Entrant(name, Policy(*policy_file.build(saved, OwnModels(), trust)), run=saved.run)
+        yield
     except UsageError as error:
-        raise UsageError(f"{name}: {error}") from None
+        raise UsageError(f"{word}: {error}") from None
 
 
-def _snapshots(word: str, trust: bool) -> list[Entrant]:
-    """Of a checkpoint, or of a run's newest, each named `WORD@STEP`."""
-    saved = policy_file.read(word)
-    if saved.file.name == policy_file.POLICY:
-        checkpoint = (
-            checkpoints.newest(saved.run)[0]
-            if saved.run and checkpoints.listed(saved.run)
-            else None
-        )
+def _snapshots(saved: SavedPolicy) -> dict[int, SavedPolicy]:
+    """By step, those in a checkpoint, or in the newest one of a policy's run."""
+    if saved.file.name != policy_file.POLICY:
+        shared = unpack(saved.file)[1]
+    elif saved.run and checkpoints.listed(saved.run):
+        checkpoint = checkpoints.newest(saved.run)[0]
         shared = checkpoint.shared if checkpoint else {}
     else:
-        shared = unpack(saved.file)[1]
+        return {}
     stacks = {}
     for key in (key for key in shared if key.startswith(WEIGHTS)):
         group, _, name = key.removeprefix(WEIGHTS).partition("/")
         stacks[actor_prefix(group) + name] = shared[key]
-    found = []
-    for place, step in enumerate(shared[STEPS].tolist() if STEPS in shared else ()):
-        if step >= 0:
-            tensors = saved.tensors | {name: stack[place] for name, stack in stacks.items()}
-            found.append(_trained(f"{word}@{step}", replace(saved, tensors=tensors), trust))
-    return found
+    return {
+        step: replace(saved, tensors=saved.tensors | {k: x[place] for k, x in stacks.items()})
+        for place, step in enumerate(shared[STEPS].tolist() if STEPS in shared else ())
+        if step >= 0
+    }

@@ -20,7 +20,7 @@ Actors = Mapping[tuple[str, str], dict[AgentID, str]]  # by entrant and side, wh
 
 
 @dataclass(frozen=True)
-class Rules:
+class Conditions:
     episodes: int  # of each lineup
     sample: bool
     seed: int
@@ -51,11 +51,14 @@ def lineup_of(entrant: str, side: int, others: str, sides: int) -> Lineup:
 
 
 def play(
-    arena: Arena, entrants: Sequence[Entrant], rules: Rules, progress: Callable[[int, int], None]
+    arena: Arena,
+    entrants: Sequence[Entrant],
+    conditions: Conditions,
+    progress: Callable[[int, int], None],
 ) -> Played:
     """`progress` is told how many lineups have played, and how many there are."""
     setup = arena.setup
-    by_name = {entrant.name: entrant.to(setup.device) for entrant in entrants}
+    by_name = {entrant.name: entrant for entrant in entrants}
     actors, notes = _find_actors(arena, entrants)
     lineups = _lineups(arena, list(by_name), actors, notes)
     # Lineups that group the agents alike share their environments.
@@ -70,7 +73,7 @@ def play(
     returns: dict[Lineup, np.ndarray] = {}
     for grouping, alike in by_grouping.items():
         spec = _regrouped(setup.spec, grouping)
-        match = Match(setup.source, spec, {}, setup.device, setup.most_envs, keep_envs=True)
+        match = Match(replace(setup, spec=spec), keep_envs=True)
         with closing(match):
             for lineup, who in alike.items():
                 progress(len(returns), len(lineups))
@@ -79,7 +82,9 @@ def play(
                     for (key, group), (name, actor) in zip(spec.groups.items(), who, strict=True)
                 }
                 try:
-                    found = match.slot_returns(players, rules.episodes, rules.sample, rules.seed)
+                    found = match.slot_returns(
+                        players, conditions.episodes, conditions.sample, conditions.seed
+                    )
                 except MappoError as error:
                     seats = ", ".join(map("{} as {}".format, lineup, arena.sides))
                     error.args = (f"With {seats}: {error}",)

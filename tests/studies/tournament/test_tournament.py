@@ -8,7 +8,6 @@ from PIL import Image
 from mappo import Policy, evaluate
 from mappo.cli import main
 from mappo.inference.match import Match
-from mappo.inference.setup import set_up
 from tests.inference.games import HERE as MODELS
 from tests.inference.games import lively_policy, train
 from tests.inference.test_evaluation import Staggered
@@ -170,9 +169,8 @@ def test_runs_with_other_groups_models_and_memory_play_as_they_do_alone(held):
 
 def test_each_episode_has_its_own_row_whenever_it_ends():
     policy = lively_policy(Staggered.spec.groups)
-    setup = set_up(None, policy.groups, {"env.kwargs.lengths": [1, 7]}, Staggered, False)
-    players = {"a": policy.actor_for(setup.spec.groups["a"])}
-    found = Match(setup.source, setup.spec, {}, setup.device).slot_returns(players, 599, True, 0)
+    match = Match(evaluate(policy, "env.kwargs.lengths=[1,7]", episodes=1, env=Staggered).lineup)
+    found = match.slot_returns(match.players(policy), 599, True, 0)
     assert found["a"][..., 0].tolist() == [([1, 7] * 300)[:599], [1] * 599]
 
 
@@ -233,7 +231,7 @@ def test_a_strangers_code_needs_trust(held, refused, monkeypatch):
         ([], "two entrants or more"),
         (["random", NUMBERS], "two entrants or more"),
         (["random", "random", NUMBERS], "given twice"),
-        (["random", "nowhere", NUMBERS], "There is no 'nowhere'"),
+        (["random", "nowhere", NUMBERS], "nowhere: There is no such run"),
         (["random", ".", NUMBERS], "holds no policy"),
         (["random", f"{HERE}:three", NUMBERS], "has no 'three'"),
         (["random", f"{HERE}:RULES", NUMBERS], "must be a function"),
@@ -242,7 +240,8 @@ def test_a_strangers_code_needs_trust(held, refused, monkeypatch):
         (["random", ZERO, NUMBERS, "fixed.p_0=random"], "cannot be set in a tournament"),
         (["random", ZERO, NUMBERS, "env.kwargs.agents=[p_0]"], "has one agent"),
         (["random", ZERO, NUMBERS, "league.sides={a: [p_0], b: [q]}"], "matches no agent"),
-        (["random", ZERO, NUMBERS, "--episodes", "0"], "1 or more episodes"),
+        (["random", ZERO, NUMBERS, "--episodes", "0"], "episodes from 1 to"),
+        (["random", ZERO, NUMBERS, "--episodes", "1e12"], "1,000,000, which is the limit"),
         (["random", ZERO, NUMBERS, "--episode", "3"], "no option --episode"),
         (["random", ZERO, NUMBERS, "--out", "map.jpg"], ".png or an .svg"),
         (["random", ZERO, NUMBERS, "--greedy", "--sample"], "not allowed with"),
