@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo.spaces import choices
 from mappo.spec import BatchedEnv, EnvSpec, Outcome, Slots, TimeStep, View
 from mappo.trees import Tree, tree_map
@@ -17,6 +18,7 @@ def regrouped(env: BatchedEnv, spec: EnvSpec, device: torch.device) -> BatchedEn
     return env if mine == wanted else _Regrouped(env, spec, device)
 
 
+@replayable
 class _Regrouped:
     def __init__(self, env: BatchedEnv, spec: EnvSpec, device: torch.device) -> None:
         self.env, self.spec, self.num_envs = env, spec, env.num_envs
@@ -59,6 +61,7 @@ class _Regrouped:
         return replace(slots, action_mask=slots.live.new_ones(()).expand(*slots.live.shape, width))
 
 
+@replayable
 class _Shuffle:
     """Moves `[B, A, ...]` trees from one grouping of the same agents to another."""
 
@@ -82,6 +85,7 @@ class _Shuffle:
         }
 
 
+@replayable
 class EmptySlotRewards:
     """An environment may leave NaN as an empty slot's reward or signal. Here it becomes 0."""
 
@@ -109,6 +113,7 @@ def _cleaned(values: Tensor, live: Tensor) -> Tensor:
     return torch.where(live, values, values.nan_to_num(0, 0, 0))
 
 
+@replayable
 class TerminalTimeLimits:
     """`env.time_limit=terminal`: the horizon is part of the task, so nothing follows it."""
 
