@@ -3,7 +3,6 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict
-from math import isclose
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -76,16 +75,14 @@ def _trained_to_mix(word: str) -> str | None:
 
 
 def _zero_sum(result: "Evaluation") -> str | None:
-    """In every episode, the returns cancel over the agents, or over teams of unequal size."""
+    """By the environment's word, or as the returns cancel over the agents or over the groups."""
+    from mappo.spec import cancel_out
+
     sizes = [len(result.lineup.spec.groups[name].agents) for name in result.scores]
-    episodes = list(zip(*(score.returns for score in result.scores.values()), strict=False))
-
-    def cancel(weights: list[int]) -> bool:
-        terms = [[w * x for w, x in zip(weights, each, strict=True)] for each in episodes]
-        return all(isclose(sum(x), 0, abs_tol=1e-5 * max(1, *map(abs, x))) for x in terms)
-
-    if sum(sizes) > 1 and (cancel(sizes) or cancel([1] * len(sizes))):
-        return "the returns added up to 0 in every episode, as in a zero-sum game"
+    means = list(zip(*(score.returns for score in result.scores.values()), strict=False))
+    sums = [[size * x for size, x in zip(sizes, episode, strict=True)] for episode in means]
+    if result.lineup.source.zero_sum or cancel_out(sums) or cancel_out(means):
+        return "this is a zero-sum game"
     return None
 
 

@@ -13,7 +13,8 @@ from mappo.studies import latex
 from mappo.studies.aggregate import Aggregate, aggregate
 from mappo.studies.experiments import Panel, arrange
 from mappo.studies.formats import aggregate_files, comma_separated, markdown
-from mappo.studies.plot_style import Look
+from mappo.studies.output import write_output
+from mappo.studies.plot_style import PlotStyle
 from mappo.studies.search import find_runs, read_runs
 from mappo.studies.selection import Selection, environments, select
 from mappo.studies.statistics import Ends
@@ -31,7 +32,9 @@ examples:
 
 def run(words: list[str]) -> None:
     flags = _arguments(words)
-    look = Look(flags.format, flags.x, flags.smooth, flags.width, flags.columns, flags.interval)
+    plot = PlotStyle(
+        flags.format, flags.x, flags.smooth, flags.width, flags.columns, flags.interval
+    )
     metrics = list(dict.fromkeys(flags.metric or ["return"]))
     folders, notes = find_runs(flags.paths)
     every = []
@@ -41,19 +44,19 @@ def run(words: list[str]) -> None:
             raise UsageError(f"No run can be read. {unread[0]}")
         every += arrange(runs, metric)
     panels = select(every, Selection(flags.only, flags.group, flags.label, flags.title))
-    tables = [tabulate(panel, look.interval) for panel in panels]
+    tables = [tabulate(panel, plot.interval) for panel in panels]
     notes += unread + remarks(tables)
     ranges, aggregates = _ranges(flags.range, every), []
     for metric in metrics:
         found, left_out = aggregate(
-            [x for x in panels if x.metric == metric], ranges, look.interval
+            [x for x in panels if x.metric == metric], ranges, plot.interval
         )
         aggregates += [found] if found else []
         notes += [note for note in left_out if note not in notes]
     if ranges and not aggregates:
         notes.append("--range is not used, as there is no aggregate across tasks.")
 
-    files = _figures(panels, aggregates, look)
+    files = _figures(panels, aggregates, plot)
     texts = {"results.md": markdown(tables, aggregates, notes, list(files))}
     texts["results.csv"] = comma_separated(tables)
     texts |= aggregate_files(aggregates) if aggregates else {}
@@ -62,14 +65,10 @@ def run(words: list[str]) -> None:
 
     beside = flags.paths[0] if len(flags.paths) == 1 else "runs"
     out = Path(flags.out or Path(beside, "report")).expanduser()
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            (out / name).write_bytes(data)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write to {out}: {error.strerror}. Choose another --out."
-        ) from None
+    if not flags.out and out.is_symlink():  # which whoever made the folder has aimed
+        raise UsageError(f"{out} is a link. To write where it leads, name it with --out.")
+    for name, data in files.items():
+        write_output(out / name, data)
     written = _wrapped(f"Wrote {', '.join(files)} in {out}.")
     say(f"{tables_text(tables, aggregates, notes)}\n\n{written}")
 
@@ -109,11 +108,11 @@ def _arguments(words: list[str]) -> Namespace:
     repeated("--group", "NAME", "show only this group of agents")
     repeated("--label", "MATCH TEXT", "what to call a line")
     repeated("--title", "MATCH TEXT", "what to call an environment, a metric or a group")
-    add("--x", choices=("steps", "time", "both"), default=Look.x, help="both by default")
-    add("--smooth", type=float, default=Look.smooth, metavar="PERCENT", help="of a run; 0.5")
-    add("--width", type=float, default=Look.width, metavar="INCHES", help="of the figures; 9")
+    add("--x", choices=("steps", "time", "both"), default=PlotStyle.x, help="both by default")
+    add("--smooth", type=float, default=PlotStyle.smooth, metavar="PERCENT", help="of a run; 0.5")
+    add("--width", type=float, default=PlotStyle.width, metavar="INCHES", help="of the figures; 9")
     add("--columns", type=int, metavar="N", help="panels side by side, with --x steps or time")
-    add("--interval", choices=("t", "bootstrap"), default=Look.interval, help="t by default")
+    add("--interval", choices=("t", "bootstrap"), default=PlotStyle.interval, help="t by default")
     repeated("--range", "MATCH ZERO ONE", "a task's values that are normalised to 0 and 1")
     flags = parser.parse_intermixed_args(words)
     for name, least, most in (("smooth", 0, 50), ("width", 2.5, 30), ("columns", 1, 12)):
@@ -147,17 +146,17 @@ def _wrapped(text: str) -> str:
 
 
 def _figures(
-    panels: Sequence[Panel], aggregates: Sequence[Aggregate], look: Look
+    panels: Sequence[Panel], aggregates: Sequence[Aggregate], plot: PlotStyle
 ) -> dict[str, bytes]:
     if not find_spec("matplotlib"):
         complain("warning: The curves need matplotlib. Run: pip install matplotlib")
         return {}
     from mappo.studies import aggregate_figure, curves
 
-    pages = enumerate(curves.draw(panels, look), 1)
-    files = {_numbered("curves", page, look.kind): data for page, data in pages}
+    pages = enumerate(curves.draw(panels, plot), 1)
+    files = {_numbered("curves", page, plot.kind): data for page, data in pages}
     for page, found in enumerate(aggregates, 1):
-        files[_numbered("aggregate", page, look.kind)] = aggregate_figure.draw(found, look)
+        files[_numbered("aggregate", page, plot.kind)] = aggregate_figure.draw(found, plot)
     return files
 
 
@@ -177,4 +176,4 @@ def _latex(
 
 
 def _numbered(name: str, page: int, suffix: str) -> str:
-    return f"{name}{f'-{page}' * (page > 1)}.{suffix}"
+    return f"{name}-{page}.{suffix}" if page > 1 else f"{name}.{suffix}"

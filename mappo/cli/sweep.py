@@ -10,10 +10,12 @@ from mappo.cli.report import tables_text
 from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import parse_overrides
 from mappo.errors import RunError, UsageError
+from mappo.inference.eval_config import episode_count
 from mappo.studies.experiments import arrange
 from mappo.studies.search import read_runs
 from mappo.studies.sweep import MOST_RUNS, Sweep, claimed, plan_sweep
 from mappo.studies.tables import remarks, tabulate
+from mappo.studies.text import counted, visible
 from mappo.system.signals import Terminated, sigterm_raises
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def run(words: list[str]) -> None:
 
     from mappo.run.repeat import repeat_notes
     from mappo.studies.gpus import survey
-    from mappo.studies.jobs import missing_jobs, share_out
+    from mappo.studies.jobs import missing_jobs, refuse_changed_code, share_out
     from mappo.studies.preflight import check
     from mappo.studies.scheduler import run_jobs
     from mappo.studies.view import SweepView
@@ -49,8 +51,14 @@ def run(words: list[str]) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     for note in repeat_notes(sweep.variants[0].config):
         complain(f"warning: {note}")
+    if sweep.kept:
+        complain(
+            f"warning: {sweep.folder} goes on with the values that it began with, which are not "
+            f"today's defaults: {visible(' '.join(sweep.kept))}. Another --out starts a new sweep."
+        )
     needs = check(sweep.variants, flags.eval)
     with sigterm_raises(), claimed(sweep):
+        refuse_changed_code(sweep, needs)
         jobs = missing_jobs(sweep, needs, flags.episodes, flags.eval)
         gpus = survey() if any(need.gpu for need in needs) else ()
         host = device_memory(torch.device("cpu"))
@@ -62,6 +70,7 @@ def run(words: list[str]) -> None:
         except (KeyboardInterrupt, Terminated):
             complain(f"Stopped. Run the same command again to finish {sweep.folder}.")
             raise
+    refuse_changed_code(sweep, needs)  # a file may have been edited meanwhile
     _close(sweep)
     if failed:
         raise RunError(_failures([(jobs[index], code) for index, code in sorted(failed.items())]))
@@ -81,13 +90,18 @@ def _arguments(words: list[str]) -> tuple[Namespace, list[str]]:
     add("--jobs", type=int, metavar="N", help="runs at a time; one per core, as GPU memory allows")
     add("--out", metavar="DIR", help="runs/NAME-sweep-HASH by default")
     add(
-        "--episodes", type=int, metavar="N", help="to score; 300 in tensor tasks, else 100; 0 skips"
+        "--episodes",
+        type=float,
+        metavar="N",
+        help="to score; 300 in tensor tasks, else 100; 0 skips",
     )
     add("--eval", nargs="+", action="extend", default=[], metavar="key=value", help="for scoring")
     flags, words = parser.parse_known_args(words)
-    for name, least in (("seeds", 1), ("jobs", 1), ("episodes", 0)):
-        if (value := getattr(flags, name)) is not None and value < least:
-            raise UsageError(f"--{name} must be {least} or more, but is {value}.")
+    for name in ("seeds", "jobs"):
+        if (value := getattr(flags, name)) is not None and value < 1:
+            raise UsageError(f"--{name} must be 1 or more, but is {value}.")
+    if flags.episodes is not None:
+        flags.episodes = episode_count(flags.episodes, least=0)
     if flags.eval and flags.episodes == 0:
         raise UsageError("--eval is for the scoring, which --episodes 0 skips. Drop one of them.")
     return flags, words
@@ -101,15 +115,15 @@ def _opening(sweep: Sweep, jobs: list["Job"], shares: list["Share"]) -> str:
         "to score": len(jobs) - training,
         "already done": seeds * variants - len(jobs),
     }
-    size = f"{_count(variants, 'config')} x {_count(seeds, 'seed')}"
+    size = f"{counted(variants, 'config')} x {counted(seeds, 'seed')}"
     state = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
     rows = [("sweep", str(sweep.folder)), ("runs", f"{size}: {state}")]
     if jobs:
         named = {job.config.device for job in jobs if job.needs.gpu}
         pinned = all(":" in device for device in named)
         gpus = named if pinned else {share.gpu for share in shares}
-        where = f", on {_count(len(gpus), 'GPU')}" if gpus else ""
-        each = _count(shares[0].cores, "core")
+        where = f", on {counted(len(gpus), 'GPU')}" if gpus else ""
+        each = counted(shares[0].cores, "core")
         rows.append(("at a time", f"{len(shares)}, with {each} each{where}"))
     return table(rows, indent=0)
 
@@ -127,7 +141,7 @@ def _close(sweep: Sweep) -> None:
 
 
 def _failures(failed: list[tuple["Job", int]]) -> str:
-    lines = [f"{_count(len(failed), 'run')} failed. The same command tries again."]
+    lines = [f"{counted(len(failed), 'run')} failed. The same command tries again."]
     for job, code in failed:
         why = f"it was killed by signal {-code}" if code < 0 else _last_words(job, code)
         lines += [f"  {job.label}: {why}", f"    log: {job.log}"]
@@ -141,7 +155,3 @@ def _last_words(job: "Job", code: int) -> str:
         ours = [line for line in lines[-3:] if line.startswith("error: ")]
         return (ours or lines)[-1].removeprefix("error: ")[:300]
     return f"it ended with code {code}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

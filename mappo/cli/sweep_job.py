@@ -9,17 +9,20 @@ import signal
 import sys
 import threading
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from mappo.cli import main, process
+from mappo.cli.terminal import complain
 from mappo.config import Config
 from mappo.config.flat import differences
 from mappo.config.roles import Role
-from mappo.errors import UsageError
+from mappo.errors import MappoError, UsageError
+from mappo.run.atomic import write_atomically, writing
+from mappo.run.record import CONFIG, RunRecord
 from mappo.studies.scores import SCORE, Scoring, score_document
 
 
@@ -32,27 +35,35 @@ def run() -> int:
     process.spin_briefly()
     process.import_for_good("mappo.trainer")
 
+    try:
+        return _carry_out(order)
+    except MappoError as error:
+        complain(f"error: {error}")
+        return 1
+
+
+def _carry_out(order: dict[str, Any]) -> int:
     folder = Path(order["folder"]).absolute()
-    with TemporaryDirectory() as scratch:
-        file = Path(scratch, "config.yaml")
-        file.write_text(order["config"], "utf-8")
+    with ExitStack() as stack:
+        with writing(Path("a temporary file")):
+            file = Path(stack.enter_context(TemporaryDirectory()), "config.yaml")
+            file.write_text(order["config"], "utf-8")
         config = Config.load(file)
         code = _train(folder, file, config, order["keys"]) if order["train"] else 0
     if code or not order["scoring"]:
         return code
-    return _score(folder, config, Scoring(**order["scoring"]))
+    return _score(folder, config, Scoring(**order["scoring"]), order["scoring_sources"])
 
 
 def _train(folder: Path, file: Path, config: Config, keys: dict[str, Any]) -> int:
     words = [f"{key}={value}" for key, value in keys.items()]
-    if (folder / "config.yaml").exists():
+    if (folder / CONFIG).exists():
         return main(["train", "--resume", str(folder), *words, *_trust(folder, config)])
     return main(["train", str(file), *words, f"run_dir={folder}"])
 
 
-def _score(folder: Path, config: Config, scoring: Scoring) -> int:
+def _score(folder: Path, config: Config, scoring: Scoring, sources: dict[str, str]) -> int:
     from mappo.run import checkpoints
-    from mappo.run.atomic import write_atomically
 
     words = ["--json", f"--episodes={scoring.episodes}", f"--seed={config.seed}"]
     words += _trust(folder, config)
@@ -61,14 +72,12 @@ def _score(folder: Path, config: Config, scoring: Scoring) -> int:
     if not code:
         steps = checkpoints.saved_steps(folder)
         evaluation = json.loads(output.getvalue())
-        write_atomically(folder / SCORE, score_document(evaluation, scoring, steps))
+        write_atomically(folder / SCORE, score_document(evaluation, scoring, sources, steps))
     return code
 
 
 def _trust(folder: Path, config: Config) -> list[str]:
     """The sweep's `--trust` passes to a run that names the code that the user has just named."""
-    from mappo.run.record import RunRecord
-
     with suppress(UsageError):  # the command that follows says what is wrong
         if config.trust and not differences(RunRecord.read(folder).written, config, Role.CODE):
             return ["--trust"]

@@ -15,6 +15,7 @@ from mappo.cli.terminal import Parser, complain, printing_to_stderr, say, table
 from mappo.config import parse_overrides
 from mappo.errors import UsageError
 from mappo.inference.eval_config import check_seed, episode_count
+from mappo.studies.output import write_output
 
 if TYPE_CHECKING:
     from mappo.studies.tournament.cross_play import Ranking
@@ -49,12 +50,7 @@ def run(words: list[str]) -> None:
         return
     from mappo.studies.tournament.heat_map import draw
 
-    picture = draw(ranking, heading(played, flags), out.suffix[1:].lower())
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(picture)
-    except OSError as error:
-        raise UsageError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    write_output(out, draw(ranking, heading(played, flags), out.suffix[1:].lower()))
     if not flags.json:
         say(f"\nWrote {out}.")
 

@@ -24,13 +24,13 @@ NO_REWARDS = "This model reads model.previous_reward, so give each step's reward
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedPlay:
     slots: Slots  # [T, B, A, ...] with all masks false on padding
     action: Tree  # [T, B, A, ...] in the action space's own values
     reward: Tensor  # [T, B, A] that followed the action
 
 
-def read_episodes(model: GroupPolicy, episodes: Iterable[Iterable[Any]]) -> Recording:
+def read_episodes(model: GroupPolicy, episodes: Iterable[Iterable[Any]]) -> RecordedPlay:
     """A column for each episode in which the group is seen."""
     columns = []
     for number, episode in enumerate(episodes):
@@ -53,8 +53,8 @@ def read_episodes(model: GroupPolicy, episodes: Iterable[Iterable[Any]]) -> Reco
     return _checked(model, replace(recording, slots=replace(slots, action_mask=mask)))
 
 
-def read_batches(model: GroupPolicy, steps: Iterable[Sequence[Any]]) -> Recording:
-    copies: list[Recording] = []
+def read_batches(model: GroupPolicy, steps: Iterable[Sequence[Any]]) -> RecordedPlay:
+    copies: list[RecordedPlay] = []
     group = model.group
     if isinstance(steps, Sequence) and len(steps) > 1 and _same_memory(steps[0][0], steps[1][0]):
         raise UsageError(
@@ -70,7 +70,7 @@ def read_batches(model: GroupPolicy, steps: Iterable[Sequence[Any]]) -> Recordin
         axes = (len(copies[0].reward if copies else slots.first), len(group.agents))
         seen = _tree(leaves(group.observation_space, "observation"), slots.observation, axes, t)
         done = _tree(leaves(group.action_space, "action"), action, axes, t)
-        copy = Recording(
+        copy = RecordedPlay(
             replace(slots, observation=nest(group.observation_space, seen)),
             nest(group.action_space, done),
             torch.as_tensor(reward[0]).float() if reward else torch.zeros_like(slots.first).float(),
@@ -142,7 +142,7 @@ def _read_step(model: GroupPolicy, step: Mapping[str, Any], places: dict[AgentID
     )
 
 
-def _columns(group: GroupSpec, steps: list[_Rows], agents: int) -> list[Recording]:
+def _columns(group: GroupSpec, steps: list[_Rows], agents: int) -> list[RecordedPlay]:
     """The episode as `[T, A, ...]`. More `agents` than the group has slots take further columns."""
     width = len(group.agents)
     axes = (len(steps), max(1, ceil(agents / width)) * width)
@@ -166,7 +166,7 @@ def _columns(group: GroupSpec, steps: list[_Rows], agents: int) -> list[Recordin
     so_far, to_come = observed.cumsum(0), observed.flip(0).cumsum(0).flip(0)
     live, first = (so_far > 0) & (to_come > 0), observed & (so_far == 1)
     slots = Slots(observation, live, observed, acting, first, mask if choices else None)
-    whole = Recording(slots, action, reward)
+    whole = RecordedPlay(slots, action, reward)
     starts = range(0, axes[1], width)
     return [tree_map(lambda x, i=i: x[:, i : i + width], whole) for i in starts]
 
@@ -195,7 +195,7 @@ def _same_memory(one: Any, other: Any) -> bool:
     return all(a.data_ptr() == b.data_ptr() for (_, a), (_, b) in pairs)
 
 
-def _checked(model: GroupPolicy, recording: Recording) -> Recording:
+def _checked(model: GroupPolicy, recording: RecordedPlay) -> RecordedPlay:
     """Refuses an action that the model could not take. A Box's is clipped, as in training."""
     slots, space, parts, column = recording.slots, model.group.action_space, [], 0
 

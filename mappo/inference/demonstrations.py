@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mappo.errors import MappoWarning, UsageError
-from mappo.inference.demonstration_reader import Recording, read_batches, read_episodes
+from mappo.inference.demonstration_reader import RecordedPlay, read_batches, read_episodes
 from mappo.models.distribution import Action
 from mappo.models.inputs import Inputs
 from mappo.models.players import GroupPolicy
@@ -27,7 +27,7 @@ class Demonstrations:
 
     model: GroupPolicy
     """The model whose inputs and actions these are."""
-    recording: Recording
+    recording: RecordedPlay
 
     @classmethod
     def from_episodes(
@@ -108,7 +108,7 @@ class Demonstrations:
         return torch.stack(steps)
 
     @classmethod
-    def _on_device(cls, model: GroupPolicy, recording: Recording) -> "Demonstrations":
+    def _on_device(cls, model: GroupPolicy, recording: RecordedPlay) -> "Demonstrations":
         if model.featurizer.moves:
             warnings.warn(
                 "PPO will move this model's observation statistics, and with them the inputs of an "

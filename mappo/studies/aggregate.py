@@ -77,12 +77,14 @@ class Aggregate:
 
     def definitions(self) -> list[str]:
         ranges = [
-            f"{x.title} {x.zero:.4g} and {x.one:.4g}{' (given)' * x.given}" for x in self.tasks
+            f"{x.title} {x.zero:.4g} and {x.one:.4g}{' (given)' if x.given else ''}"
+            for x in self.tasks
         ]
-        found = " Unless given, they are the lowest and the highest value in these runs."
+        scale = f"Normalised 0 and 1 are: {'; '.join(ranges)}."
+        if not all(task.given for task in self.tasks):
+            scale += " Unless given, they are the lowest and the highest value in these runs."
         texts = [
-            f"Normalised 0 and 1 are: {'; '.join(ranges)}."
-            + found * any(not task.given for task in self.tasks),
+            scale,
             "IQM: the mean of the middle half of all runs. optimality gap: the mean shortfall from "
             "1. probability: that a run of the method beats one of the opponent on a random task.",
             INTERVALS[self.interval],
@@ -109,7 +111,8 @@ def aggregate(
             "There is no aggregate, which needs two tasks that have the same methods. Give a "
             "method one --label in every task, and choose the methods with --only."
         )
-        return None, [hint] * (sum(len(values) > 1 for values in finals.values()) > 1)
+        compared = sum(len(values) > 1 for values in finals.values())
+        return None, [hint] if compared > 1 else []
 
     notes = _left_out("as they lack a method", [name for name in tasks if name not in whole])
     notes += _left_out("as only one task has them", [x for x in counts if x not in methods])

@@ -10,23 +10,23 @@ from matplotlib.ticker import MaxNLocator
 
 from mappo.studies.aggregate import STATISTICS, Aggregate, Number
 from mappo.studies.figures import COLOURS, file_of
-from mappo.studies.plot_style import Look
+from mappo.studies.plot_style import PlotStyle
 from mappo.studies.text import visible
 
 
-def draw(found: Aggregate, look: Look) -> bytes:
-    return file_of(partial(figure, found, look), look)
+def draw(found: Aggregate, plot: PlotStyle) -> bytes:
+    return file_of(partial(figure, found, plot), plot)
 
 
-def figure(found: Aggregate, look: Look) -> Figure:
+def figure(found: Aggregate, plot: PlotStyle) -> Figure:
     methods, pairs = list(found.statistics), found.pairs()
     names = [
-        [fill(visible(x), look.characters(share), max_lines=3) for x in each]
+        [fill(visible(x), plot.characters(share), max_lines=3) for x in each]
         for each, share in ((methods, 0.25), (pairs, 0.45))
     ]
     rows = [len(each) * (0.4 + max(x.count("\n") + 1 for x in each)) for each in names]
-    heights = [look.text_height * (rows[0] + 5), look.text_height * (rows[1] + 3.5)]
-    whole = Figure((look.width, sum(heights)), layout="constrained")
+    heights = [plot.text_height * (rows[0] + 5), plot.text_height * (rows[1] + 3.5)]
+    whole = Figure((plot.width, sum(heights)), layout="constrained")
     above, below = whole.subfigures(2, height_ratios=heights, squeeze=False)[:, 0]
 
     colours = [COLOURS[found.every_method.index(x) % len(COLOURS)] for x in methods]
@@ -34,11 +34,11 @@ def figure(found: Aggregate, look: Look) -> Figure:
     for axes, (key, title) in zip(columns, STATISTICS.items(), strict=True):
         _draw_bars(axes, {x: row[key] for x, row in found.statistics.items()}, names[0], colours)
         axes.set_title(
-            fill(title[0].upper() + title[1:], look.characters(0.25)), fontsize=look.font
+            fill(title[0].upper() + title[1:], plot.characters(0.25)), fontsize=plot.font
         )
-        axes.xaxis.set_major_locator(MaxNLocator(4 if look.width > 5 else 2))
+        axes.xaxis.set_major_locator(MaxNLocator(4 if plot.width > 5 else 2))
     about = f"Normalised {found.measure} {found.title}, across {len(found.tasks)} tasks"
-    above.supxlabel(fill(visible(about), look.characters(0.9)), fontsize=look.font)
+    above.supxlabel(fill(visible(about), plot.characters(0.9)), fontsize=plot.font)
 
     axes = below.subplots()
     _draw_bars(axes, pairs, names[1], ["#555555"] * len(pairs))

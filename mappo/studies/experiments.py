@@ -1,4 +1,4 @@
-"""Runs that differ only in seed are a line. The lines of an environment and group are a panel."""
+"""The seeds of one experiment are a line. The lines of one task and group are a panel."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,25 +6,18 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 
+from mappo.config.flat import role_of
+from mappo.config.roles import EVERY_ROLE, Role
 from mappo.errors import UsageError
-from mappo.studies.runs import Run, flat_settings
+from mappo.run.record import RESUMED
+from mappo.studies.runs import Run
 from mappo.studies.scores import SavedScore
 
 Settings = dict[str, str]
+Signature = frozenset[tuple[str, str]]
 
 RETURNS = ("return", "eval/return")  # the metrics that a greedy score can stand beside
-# Keys that say where a run went, and not what it learnt. They count only if a sweep varies them.
-INCIDENTAL = (
-    *("device", "threads", "rollout.workers", "ppo.block_steps", "env.timeout_seconds", "trust"),
-    *("checkpoint.every_seconds", "checkpoint.keep", "replay", "cpu_tapes", "rollout.pin_workers"),
-    *("cuda_graphs", "compile", "checkpoint.best", "histograms", "env.per_process", "env.restarts"),
-    *("env.max_items", "env.max_edges"),
-)
-# Keys that mostly follow from others. A label has them only if it needs them.
-DERIVED = ("groups", "model.agent_id", "critic.pool", "critic.own_observation", "schedule_steps")
 FEW_KEYS = 3
-# A label says nothing of an argument that was not passed, or of a change that no resume made.
-_OPTIONAL = re.compile(r"\.kwargs\.|^resumed\.")
 
 
 @dataclass(frozen=True)
@@ -68,8 +61,10 @@ class Panel:
 
     @property
     def title(self) -> str:
-        group = self.titles.get(self.group, "group " * self.of_agents + self.group)
-        return self.titled(self.environment) + f", {group}" * bool(self.group)
+        if not self.group:
+            return self.titled(self.environment)
+        group = self.titles.get(self.group, f"group {self.group}" if self.of_agents else self.group)
+        return f"{self.titled(self.environment)}, {group}"
 
     def title_among(self, panels: Sequence["Panel"]) -> str:
         """Without the group of agents, if the environment shows no other."""
@@ -94,10 +89,7 @@ class Panel:
 def arrange(runs: Sequence[Run], metric: str) -> list[Panel]:
     if metric != "return" and not any(run.series for run in runs):
         raise _unknown(metric, {name for run in runs for name in run.logged})
-    environments: dict[str, list[Run]] = {}
-    for run in runs:
-        environments.setdefault(_environment(run), []).append(run)
-    panels = []
+    environments, panels = _environments(runs), []
     for environment in sorted(environments, key=_natural):
         lines = _lines(environments[environment])
         groups = list(dict.fromkeys(group for line in lines for group in _groups(line, metric)))
@@ -114,25 +106,42 @@ def _groups(line: Line, metric: str) -> list[str]:
     return logged + [group for score in scores for group in score.returns]
 
 
-def _environment(run: Run) -> str:
-    """Its id, and every key that can change the scale of its returns."""
-    settings, env = flat_settings(run.config), run.config.env
-    words = [
-        f"{key.removeprefix('env.kwargs.')}={value}"
-        for key, value in sorted(settings.items())
-        if key.startswith("env.kwargs.")
-    ]
-    words += [f"env.max_steps={env.max_steps}"] if env.max_steps else []
-    name = (run.in_code or {}).get("env") or env.id or run.config.name or "environment"
-    return f"{name} ({', '.join(words)})" if words else name
+def _environments(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """The runs of each task, by its title. That has further settings only where they differ."""
+    alike: dict[tuple[str, ...], dict[Signature, list[Run]]] = {}
+    for run in runs:
+        tasks = alike.setdefault(_title_words(run), {})
+        tasks.setdefault(run.record.signature(Role.TASK), []).append(run)
+    found = {}
+    for (name, *words), tasks in alike.items():
+        common = frozenset.intersection(*tasks)
+        for task, members in tasks.items():
+            shown = [*words, *(f"{key}={value}" for key, value in sorted(task - common))]
+            title = f"{name} ({', '.join(shown)})" if shown else name
+            while title in found:  # as text can look like a list of settings
+                title += "'"
+            found[title] = members
+    return found
+
+
+def _title_words(run: Run) -> tuple[str, ...]:
+    """What every title says: the environment's name, its arguments and its time limit."""
+    settings, env = run.record.settings(Role.TASK), run.config.env
+    words = [settings.get("env") or env.id or run.config.name or "environment"]
+    for key, value in sorted(settings.items()):
+        if key.startswith("env.kwargs."):
+            words.append(f"{key.removeprefix('env.kwargs.')}={value}")
+    if env.max_steps:
+        words.append(f"env.max_steps={env.max_steps}")
+    return tuple(words)
 
 
 def _lines(runs: Sequence[Run]) -> list[Line]:
-    ignored = set(INCIDENTAL) - {key for run in runs for key in run.swept}
-    families: dict[frozenset[tuple[str, str]], tuple[Settings, list[Run]]] = {}
+    swept = {key for run in runs for key in run.swept}
+    families: dict[Signature, tuple[Settings, list[Run]]] = {}
     for run in runs:
-        settings = {k: x for k, x in flat_settings(run.config).items() if k not in ignored}
-        settings |= run.in_code or {}
+        counted = swept | run.record.settings().keys()
+        settings = {k: x for k, x in run.record.settings(EVERY_ROLE).items() if k in counted}
         settings["name"] = run.config.name or run.folder.name
         families.setdefault(frozenset(settings.items()), (settings, []))[1].append(run)
     every = [settings for settings, _ in families.values()]
@@ -162,27 +171,40 @@ def _line(label: str, method: str, settings: Settings, runs: Sequence[Run]) -> L
 
 def _labels(lines: Sequence[Settings], runs: Sequence[Run]) -> list[list[str]]:
     """Each line's name and keys. Where many keys differ, as in presets, names stand for those."""
-    swept = {key for run in runs for key in run.swept}
-    overall, labels = _telling_keys(lines, swept), []
+    variables = {key for run in runs for key in run.record.variables}
+    secondary = _secondary_keys(lines, variables) - {key for run in runs for key in run.swept}
+    overall, labels = _telling_keys(lines, secondary), []
     names = {line["name"] for line in lines}
     if len(overall) <= FEW_KEYS:
         keys = dict.fromkeys(names, overall)
     else:
-        keys = {n: _telling_keys([x for x in lines if x["name"] == n], swept) for n in names}
+        keys = {n: _telling_keys([x for x in lines if x["name"] == n], secondary) for n in names}
+
+    def says_null(key: str) -> bool:
+        """Not for an argument that was not passed, a variable, or a change that no resume made."""
+        return not (".kwargs." in key or key in variables or key.startswith(RESUMED))
+
     for line in lines:
-        shown = (key for key in keys[line["name"]] if key in line or not _OPTIONAL.search(key))
-        words = (f"{key}={line.get(key, 'null')}" for key in shown)
-        labels.append([line["name"], *words])
+        shown = (key for key in keys[line["name"]] if key in line or says_null(key))
+        labels.append([line["name"], *(f"{key}={line.get(key, 'null')}" for key in shown)])
     return labels
 
 
-def _telling_keys(lines: Sequence[Settings], swept: set[str]) -> list[str]:
+def _secondary_keys(lines: Sequence[Settings], variables: set[str]) -> set[str]:
+    """Those that mostly follow from others, and variables with one value wherever they exist."""
+    derived = {key for line in lines for key in line if Role.DERIVED in role_of(key)}
+    return derived | {key for key in variables if len({x[key] for x in lines if key in x}) < 2}
+
+
+def _telling_keys(lines: Sequence[Settings], secondary: set[str]) -> list[str]:
+    """The keys in which lines differ. A secondary one counts only if two need it to differ."""
+
     def kinds(keys: Iterable[str]) -> int:
         return len({tuple(line.get(key) for key in keys) for line in lines})
 
     every = dict.fromkeys(key for line in lines for key in line if key != "name")
     differing = [key for key in every if kinds([key]) > 1]
-    keys = [key for key in differing if key not in DERIVED or key in swept]
+    keys = [key for key in differing if key not in secondary]
     for key in differing:
         if kinds(["name", *keys, key]) > kinds(["name", *keys]):
             keys.append(key)

@@ -11,7 +11,7 @@ from matplotlib.font_manager import FontProperties, findfont, fontManager, get_f
 from matplotlib.text import Text
 
 from mappo.errors import MappoWarning
-from mappo.studies.plot_style import SCREEN_WIDTH, Look
+from mappo.studies.plot_style import SCREEN_WIDTH, PlotStyle
 
 # Okabe and Ito's colours, which people with a colour deficiency can tell apart, but for the yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222")
@@ -40,17 +40,17 @@ STYLE: Any = {
 UNDATED: Any = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
-def file_of(make: Callable[[], Figure], look: Look) -> bytes:
+def file_of(make: Callable[[], Figure], plot: PlotStyle) -> bytes:
     file = BytesIO()
-    sizes: dict[str, float] = {"font.size": look.font, "legend.fontsize": look.font - 1}
-    sizes |= {"figure.constrained_layout.w_pad": 0.05} if look.width < SCREEN_WIDTH else {}
+    sizes: dict[str, float] = {"font.size": plot.font, "legend.fontsize": plot.font - 1}
+    sizes |= {"figure.constrained_layout.w_pad": 0.05} if plot.width < SCREEN_WIDTH else {}
     with mpl.rc_context(STYLE | sizes):
         figure = make()
-        _find_fonts(figure.findobj(Text), look.kind)
+        _find_fonts(figure.findobj(Text), plot.kind)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            dpi = 160 * max(1, SCREEN_WIDTH / look.width)
-            figure.savefig(file, format=look.kind, dpi=dpi, metadata=UNDATED.get(look.kind))
+            dpi = 160 * max(1, SCREEN_WIDTH / plot.width)
+            figure.savefig(file, format=plot.kind, dpi=dpi, metadata=UNDATED.get(plot.kind))
     return file.getvalue()
 
 

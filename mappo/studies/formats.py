@@ -76,7 +76,8 @@ def aggregate_files(aggregates: Sequence[Aggregate]) -> dict[str, str]:
 def _figure(name: str) -> str:
     """Markdown cannot show a PDF, so that gets a link."""
     about = "Learning curves" if name.startswith("curves") else "Aggregates over the tasks"
-    return "!" * (not name.endswith(".pdf")) + f"[{about}]({name})"
+    link = f"[{about}]({name})"
+    return link if name.endswith(".pdf") else f"!{link}"
 
 
 def _table(title: str, cells: Sequence[Sequence[str]]) -> str:

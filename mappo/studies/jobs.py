@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mappo.config import Config
+from mappo.errors import UsageError
 from mappo.run import checkpoints
 from mappo.run.policy_file import POLICY
+from mappo.run.record import RunRecord
+from mappo.studies.changed_code import changed_since
 from mappo.studies.gpus import GPU
+from mappo.studies.notes import some
 from mappo.studies.preflight import Needs
-from mappo.studies.runs import stopped_at
-from mappo.studies.scores import Scoring, read_score
-from mappo.studies.sweep import Sweep
+from mappo.studies.scores import SavedScore, Scoring, read_score
+from mappo.studies.sweep import LOG, Sweep
+from mappo.studies.text import visible
 
 HOST_BYTES = 2 << 30  # of the host's memory, that a process takes once it has loaded CUDA
 
@@ -30,7 +34,7 @@ class Job:
 
     @property
     def log(self) -> Path:
-        return self.folder / "log.txt"
+        return self.folder / LOG
 
 
 @dataclass(frozen=True)
@@ -68,16 +72,49 @@ def missing_jobs(
     for seed in sweep.seeds:
         for variant, need in zip(sweep.variants, needs, strict=True):
             folder, config = sweep.run_folder(variant, seed), variant.config.replace({"seed": seed})
-            steps = checkpoints.saved_steps(folder)
-            done = steps >= config.steps or steps == stopped_at(folder)
+            steps, record = checkpoints.saved_steps(folder), _record(folder)
+            done = steps >= config.steps or (record is not None and steps == record.stopped_at)
             train = not done or not (folder / POLICY).is_file()
             scoring = Scoring(need.episodes if episodes is None else episodes, tuple(overrides))
             score = None if train else read_score(folder, steps)
-            due = scoring.episodes > 0 and (score is None or score.scoring != scoring)
+            due = scoring.episodes > 0 and not _is_current(score, scoring, need)
             if train or due:
                 label = f"{variant.label} seed={seed}".strip()
                 jobs.append(Job(label, folder, config, need, train, scoring if due else None))
     return jobs
+
+
+def refuse_changed_code(sweep: Sweep, needs: Sequence[Needs]) -> None:
+    """Runs of other code than today's must be neither shown as its results nor continued by it."""
+    changed, runs = set(), []
+    for variant, need in zip(sweep.variants, needs, strict=True):
+        for folder in (sweep.run_folder(variant, seed) for seed in sweep.seeds):
+            record = _record(folder) if checkpoints.saved_steps(folder) else None
+            recorded = record.sources if record else None
+            if names := changed_since(recorded or {}, variant.config, need.opponents):
+                changed.update(names)
+                runs.append(folder)
+    if runs:
+        raise UsageError(
+            visible(
+                f"{some(sorted(changed))} changed after these runs were trained: {some(runs)}. To "
+                "train with today's version, choose another --out, or delete those runs. To go on "
+                "with them, undo the change. `mappo report` still shows their results."
+            )
+        )
+
+
+def _record(folder: Path) -> RunRecord | None:
+    try:
+        return RunRecord.read(folder)
+    except UsageError:  # it has not started, or its job will say what is wrong
+        return None
+
+
+def _is_current(score: SavedScore | None, scoring: Scoring, needs: Needs) -> bool:
+    if score is None or score.scoring != scoring:
+        return False
+    return all(score.sources.get(name) == x for name, x in needs.scoring_sources.items())
 
 
 def share_out(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mappo.studies.aggregate import Aggregate
 from mappo.studies.statistics import Estimate
 from mappo.studies.tables import Result, Table, decimals_for, definitions, interval_text
-from mappo.studies.text import visible
+from mappo.studies.text import counted, visible
 
 _GREEK = (
     "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma "
@@ -72,9 +72,11 @@ def results_table(tables: Sequence[Table], notes: Sequence[str]) -> str:
     results = [result for table in tables for result in table.results]
     methods = list(dict.fromkeys(result.line.method for result in results))
 
-    rows = [[escaped(quantities[0].measure) * one_measure, *map(escaped, methods)]]
+    rows = [[escaped(quantities[0].measure) if one_measure else "", *map(escaped, methods)]]
     for each in quantities:
-        name = each.measure if one_task else each.task + f", {each.measure}" * (not one_measure)
+        name = each.measure if one_task else each.task
+        if not (one_task or one_measure):
+            name += f", {each.measure}"
         rows.append([escaped(name), *(_numeric(each.cells.get(x, "-")) for x in methods)])
     rows.append(["seeds", *(_seeds([x for x in results if x.line.method == m]) for m in methods)])
     if (one_task and len(quantities) <= _MOST_MEASURES) or len(methods) > len(quantities):
@@ -97,8 +99,10 @@ def _measures(table: Table, one_task: bool, alone: bool) -> list[tuple[str, dict
     """The cells by measure. Of several tasks, greedy stands for final where every line has it."""
     results, panel = table.results, table.panel
     scored = [bool(result.scoring) for result in results]
-    measures = ["final"] * (one_task or not all(scored))
-    measures += ["greedy"] * (any(scored) if one_task else all(scored))
+    if one_task:
+        measures = ["final", "greedy"] if any(scored) else ["final"]
+    else:
+        measures = ["greedy"] if all(scored) else ["final"]
     metric = panel.titled(panel.metric)
     found = [(f"{m} {metric}", _cells(results, [x.measures[m] for x in results])) for m in measures]
     for name in table.episode_metrics if alone else ():
@@ -106,7 +110,8 @@ def _measures(table: Table, one_task: bool, alone: bool) -> list[tuple[str, dict
         cells = _cells(results, [x for _, x in pairs])
         found.append((panel.titled(name), cells))
         for method, (source, _) in zip(cells, pairs, strict=True):
-            cells[method] += f" ({source})" * (any(scored) and source != "score")
+            if any(scored) and source != "score":
+                cells[method] += f" ({source})"
     return found
 
 
@@ -115,8 +120,8 @@ def _cells(results: Sequence[Result], estimates: Sequence[Estimate | None]) -> d
     for result, found in zip(results, estimates, strict=True):
         text = interval_text(found.mean, found.mean_interval, decimals) if found else "-"
         if found and found.seeds < len(result.line.runs):
-            text += f" ({found.seeds} seed{'s' * (found.seeds > 1)})"
-        cells[result.line.method] = text + " (unfinished)" * (not result.finished)
+            text += f" ({counted(found.seeds, 'seed')})"
+        cells[result.line.method] = text if result.finished else f"{text} (unfinished)"
     return cells
 
 

@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from mappo.config.roles import Role
+from mappo.run.record import CONFIG
 from mappo.studies.episodes import episode_metrics
-from mappo.studies.experiments import INCIDENTAL, Line, Panel
-from mappo.studies.runs import CONFIG, METRICS, Run, flat_settings
+from mappo.studies.experiments import Line, Panel
+from mappo.studies.runs import METRICS, Run
 from mappo.studies.scores import SCORE
 
 MOST_LISTED = 5
@@ -19,8 +21,8 @@ def line_notes(line: Line, panel: Panel) -> list[str]:
 
 def some(things: Iterable[object]) -> str:
     names = list(map(str, things))
-    more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + f" and {more} more" * (more > 0)
+    text, more = ", ".join(names[:MOST_LISTED]), len(names) - MOST_LISTED
+    return f"{text} and {more} more" if more > 0 else text
 
 
 def _naming(words: str, runs: Iterable[Run]) -> list[str]:
@@ -36,7 +38,7 @@ def _repeated(line: Line) -> Iterator[str]:
             note += f" They differ in {some(files)}."
         elif _curves_differ(run, kept):
             note += " Yet their curves differ."
-            if run.in_code is None or kept.in_code is None:
+            if run.record.in_code is None or kept.record.in_code is None:
                 note += " They may be two methods given in code: if so, report them separately."
         yield note
 
@@ -45,7 +47,7 @@ def _unusual(line: Line) -> Iterator[str]:
     early = (run for run in line.runs if run.stopped and run.steps < run.config.steps)
     yield from _naming("Ended early by trainer.stop(), and counted as finished", early)
     for run in line.runs:
-        if keys := [key for key in run.edited if key not in INCIDENTAL]:
+        if keys := run.edited:
             yield (
                 f"{run.folder / CONFIG} differs from the run's checkpoint in {some(keys)}. The "
                 "checkpoint's values count."
@@ -65,14 +67,14 @@ def _merged(line: Line) -> Iterator[str]:
         return
     start = f"The line {line.label} merges runs"
     for file in _changed_sources(line.runs):
-        first, *others = (run for run in line.runs if run.sources is not None)
+        first, *others = (run for run in line.runs if run.record.sources is not None)
         changed = (run.folder for run in others if _digest(run, file) != _digest(first, file))
         yield f"{start} whose {file} differs: {first.folder} against {some(changed)}."
-    settings = [flat_settings(run.config) for run in line.runs]
-    values = {key: sorted({each[key] for each in settings}) for key in INCIDENTAL}
+    settings = [run.record.settings(Role.MACHINE | Role.LOGGING) for run in line.runs]
+    values = {key: sorted({each.get(key, "null") for each in settings}) for key in settings[0]}
     if keys := [f"{key} ({some(found)})" for key, found in values.items() if len(found) > 1]:
         yield f"{start} that differ in {', '.join(keys)}."
-    unknown = (run for run in line.runs if run.in_code is None)
+    unknown = (run for run in line.runs if run.record.in_code is None)
     yield from _naming(f"{start} with no record of what they were given in code", unknown)
 
 
@@ -93,13 +95,13 @@ def _unscored(line: Line, panel: Panel) -> Iterator[str]:
 
 
 def _changed_sources(runs: Sequence[Run]) -> list[str]:
-    known = [run for run in runs if run.sources is not None]
-    files = sorted({file for run in known for file in run.sources or ()})
+    known = [run for run in runs if run.record.sources is not None]
+    files = sorted({file for run in known for file in run.record.sources or ()})
     return [file for file in files if len({_digest(run, file) for run in known}) > 1]
 
 
 def _digest(run: Run, file: str) -> str | None:
-    return (run.sources or {}).get(file)
+    return (run.record.sources or {}).get(file)
 
 
 def _curves_differ(one: Run, other: Run) -> bool:

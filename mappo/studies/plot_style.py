@@ -8,7 +8,7 @@ SCREEN_WIDTH = 9.0  # inches
 
 
 @dataclass(frozen=True)
-class Look:
+class PlotStyle:
     kind: str = "png"
     x: str = "both"  # or steps, or time
     smooth: float = 0.5  # percent of a run's logged values

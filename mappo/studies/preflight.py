@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from mappo.errors import UsageError
 from mappo.inference.eval_config import evaluation_config, read_changes
 from mappo.inference.evaluation import load_for_evaluation
 from mappo.inference.match import Match
+from mappo.inference.players import Setup
 from mappo.models.networks import OwnModels
 from mappo.policy import Policy
+from mappo.studies.changed_code import code_checksums
 from mappo.studies.gpus import surveyed_problem, usable
 from mappo.studies.sweep import Variant
 from mappo.system.devices import resolve_device
@@ -29,13 +31,16 @@ CONTEXT_BYTES = 1 << 30  # of a GPU, that a process takes for CUDA and its libra
 
 @dataclass(frozen=True)
 class Needs:
-    """What a run would take if it had the machine to itself."""
+    """What a run would take if it had the machine to itself, and what it would read."""
 
     gpu: bool
     threads: int = 1
     workers: int = 0
     episodes: int = PYTHON_EPISODES  # to be scored
     gpu_bytes: int = CONTEXT_BYTES
+    # Checksums of its opponents, and of the files and opponents that its scoring names.
+    opponents: dict[str, str] = field(default_factory=dict)
+    scoring_sources: dict[str, str] = field(default_factory=dict)
 
 
 def check(variants: Sequence[Variant], scoring: Sequence[str]) -> list[Needs]:
@@ -52,13 +57,21 @@ def _check(variant: Variant, scoring: Sequence[str], gpu: bool) -> Needs:
             warnings.simplefilter("ignore")  # each run gives them again, in its log
             parts = _built(variant.config, gpu)
             plan = _plan_on_gpu(variant.config, parts) if gpu else parts.plan
-            batched = _check_scoring(parts, changes) if scoring else parts.source.batched
+            scored = _check_scoring(parts, changes) if scoring else parts.setup
     except UsageError as error:
         raise UsageError(f"With {variant.label}: {error}" if variant.label else error) from None
     except Exception:  # a fault in the environment fails its own runs, and not the others
         return Needs(gpu)
-    episodes = TENSOR_EPISODES if batched else PYTHON_EPISODES
-    return Needs(gpu, plan.threads, plan.workers, episodes, _gpu_bytes(plan))
+    named = {key: x.checksum for key, x in scored.opponents.items() if key in changes}
+    return Needs(
+        gpu=gpu,
+        threads=plan.threads,
+        workers=plan.workers,
+        episodes=TENSOR_EPISODES if scored.source.batched else PYTHON_EPISODES,
+        gpu_bytes=_gpu_bytes(plan),
+        opponents={key: x.checksum for key, x in parts.setup.opponents.items()},
+        scoring_sources=code_checksums(Config().replace(changes)) | named,
+    )
 
 
 def _built(config: Config, gpu: bool) -> RunParts:
@@ -84,8 +97,8 @@ def _gpu_bytes(plan: Plan) -> int:
     return CONTEXT_BYTES + spare + 3 * plan.footprint.total // 2
 
 
-def _check_scoring(parts: RunParts, changes: dict[str, Any]) -> bool:
-    """Set up the untrained policy as `mappo eval` will. True if it plays in a tensor task."""
+def _check_scoring(parts: RunParts, changes: dict[str, Any]) -> Setup:
+    """Set up the untrained policy as `mappo eval` will."""
     policy = Policy({name: parts.networks.players[name] for name in parts.networks.trained}, {})
     try:
         resolve_device(changes.get("device", "cpu"), surveyed_problem)
@@ -95,4 +108,4 @@ def _check_scoring(parts: RunParts, changes: dict[str, Any]) -> bool:
         Match(setup).players(policy)
     except UsageError as error:
         raise UsageError(f"--eval: {error}") from None
-    return setup.source.batched
+    return setup

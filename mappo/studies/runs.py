@@ -2,29 +2,23 @@
 
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mappo.config import Config
-from mappo.config.flat import differences, value_text
-from mappo.config.keys import GLOB_KEYS, revised
+from mappo.config.keys import revised
+from mappo.config.roles import EXPERIMENT
 from mappo.errors import UsageError
 from mappo.run.record import RunRecord
+from mappo.studies.manifest import Manifest
 from mappo.studies.scores import SavedScore, read_score
 from mappo.studies.statistics import final_and_best
 
-CONFIG, METRICS, RECORD, MANIFEST = "config.yaml", "metrics.jsonl", "run.json", "sweep.json"
+METRICS = "metrics.jsonl"
 TAIL_BYTES = 1 << 17
-# Keys whose entries the user names. One without entries sets nothing.
-_OPEN_MAPPING = re.compile(
-    r"fixed|league\.others|callbacks|(env|eval\.env|callbacks\.[^.]+)\.kwargs"
-)
 
 
 @dataclass(frozen=True)
@@ -38,20 +32,36 @@ class Series:
 
 @dataclass(frozen=True)
 class Run:
-    folder: Path
-    config: Config  # as it trained
-    edited: list[str]  # the keys for which its config.yaml now gives other values
-    in_code: dict[str, str] | None  # what it was given in Python, by key; None if it does not say
-    sources: dict[str, str] | None  # the SHA-256 of the user's files and of fixed opponents
-    swept: tuple[str, ...]  # the keys that its sweep varies
+    record: RunRecord
+    swept: frozenset[str]  # the keys that its sweep varies
     steps: int
-    stopped: bool  # whether `trainer.stop()` ended it
     seconds: float
     series: dict[str, Series]  # by group; under "" for a metric that belongs to none
     per_episode: dict[str, float]  # each `final/KEY` and `eval/final/KEY`, over the last updates
     logged: frozenset[str]  # the names of all its metrics
     damaged: bool  # whether some lines of its metrics could not be read
     score: SavedScore | None
+
+    @property
+    def folder(self) -> Path:
+        return self.record.folder
+
+    @property
+    def config(self) -> Config:
+        """As it trained."""
+        return self.record.config
+
+    @property
+    def edited(self) -> list[str]:
+        """The keys of its experiment for which its config.yaml now gives other values."""
+        if self.record.unreadable or self.record.lost:
+            return ["every key"]
+        return list(self.record.edits(EXPERIMENT))
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `trainer.stop()` ended it."""
+        return self.record.stopped_at == self.steps
 
     @property
     def finished(self) -> bool:
@@ -83,19 +93,11 @@ def read_run(folder: Path, metric: str = "return") -> Run:
     sweep, record = _sweep_around(folder), RunRecord.read(folder)
     # A run may be renamed in its file, and a resume writes a new total there first.
     config = revised(record.config, record.written.model_dump(include={"name", "steps"}))
-    edited = (
-        ["every key"] if record.unreadable or record.lost else differences(config, record.written)
-    )
-    in_code = record.in_code
+    in_code = {} if sweep and record.in_code is None else record.in_code  # a sweep gives none
     return Run(
-        folder=folder,
-        config=config,
-        edited=edited,
-        in_code={} if sweep and in_code is None else in_code,  # a sweep gives nothing in code
-        sources=record.sources,
-        swept=tuple(map(str, grid)) if isinstance(grid := sweep.get("grid"), list) else (),
+        record=replace(record, config=config, in_code=in_code),
+        swept=sweep.varied() if sweep else frozenset(),
         steps=steps,
-        stopped=stopped_at(folder) == steps,
         seconds=seconds,
         series={group: Series(*np.array(rows, float).T) for group, rows in points.items()},
         per_episode={k: final_and_best(np.array(x, float))[0] for k, x in per_episode.items()},
@@ -103,11 +105,6 @@ def read_run(folder: Path, metric: str = "return") -> Run:
         damaged=damaged,
         score=read_score(folder, steps),
     )
-
-
-def stopped_at(folder: Path) -> int | None:
-    """The steps at which `trainer.stop()` ended the run, unless it has been resumed since."""
-    return _document(folder / RECORD).get("stopped_at")
 
 
 def last_row(folder: Path) -> dict[str, float]:
@@ -120,30 +117,6 @@ def last_row(folder: Path) -> dict[str, float]:
         return {}
 
 
-def flat_settings(config: Config) -> dict[str, str]:
-    """Every key but the seed and the folder, with its value as text."""
-    tree = config.model_dump(exclude={"seed", "run_dir"})
-    tree["callbacks"] = {
-        k: x for k, x in tree["callbacks"].items() if k not in switched_off(config)
-    }
-    return dict(_flattened(tree, ""))
-
-
-def switched_off(config: Config) -> list[str]:
-    """The callbacks that the config names and does not use. The experiment is one without them."""
-    return [name for name, callback in config.callbacks.items() if not (callback and callback.id)]
-
-
-def _flattened(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in GLOB_KEYS:
-            if value or not _OPEN_MAPPING.fullmatch(key):
-                yield from _flattened(value, f"{key}.") if value else [(key, "{}")]
-        else:
-            yield key, value_text(value)
-
-
 def _row(line: bytes) -> dict[str, float]:
     """Empty for a line that a crash tore."""
     try:
@@ -154,15 +127,7 @@ def _row(line: bytes) -> dict[str, float]:
     return row if "env_steps" in row and "seconds" in row else {}
 
 
-def _sweep_around(run: Path) -> dict[str, Any]:
-    """The manifest of the sweep that made a run. Without a grid, it lies beside the seeds."""
+def _sweep_around(run: Path) -> Manifest | None:
+    """Without a grid, its manifest lies beside the seeds."""
     parent = run.resolve().parent
-    return _document(parent / MANIFEST) or _document(parent.parent / MANIFEST)
-
-
-def _document(file: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
+    return Manifest.read(parent) or Manifest.read(parent.parent)

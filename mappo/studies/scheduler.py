@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from time import monotonic, sleep
 
-from mappo.run.atomic import writing
 from mappo.run.printing import discard
 from mappo.studies.jobs import Job, Share
+from mappo.studies.output import writing_to
 from mappo.studies.view import SweepView
 from mappo.system import signals
 from mappo.system.imports import child_import_path
@@ -33,9 +33,10 @@ class Child:
             "keys": share.keys(job),
             "train": job.train,
             "scoring": asdict(job.scoring) if job.scoring else None,
+            "scoring_sources": job.needs.scoring_sources,
             "saving_seconds": SAVING_SECONDS,
         }
-        with writing(job.log):
+        with writing_to(job.log):
             job.folder.mkdir(parents=True, exist_ok=True)
             log = job.log.open("ab")
         with log:

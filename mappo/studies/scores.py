@@ -6,6 +6,8 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
+from mappo.studies.text import counted
+
 SCORE = "score.json"
 
 
@@ -15,7 +17,7 @@ class Scoring:
     overrides: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        episodes = f"{self.episodes:,} episode{'s' * (self.episodes != 1)}"
+        episodes = counted(self.episodes, "episode")
         return f"{episodes} with {' '.join(self.overrides)}" if self.overrides else episodes
 
 
@@ -24,12 +26,15 @@ class SavedScore:
     scoring: Scoring
     returns: dict[str, float]  # the mean per agent, for each group that the policy played
     per_episode: dict[str, float]  # by `final/KEY`; an older score has none
+    sources: dict[str, str]  # checksums of the files and opponents that its overrides name
     written: float  # the file's time
 
 
-def score_document(evaluation: dict[str, Any], scoring: Scoring, env_steps: int) -> bytes:
-    document = {"env_steps": env_steps, "overrides": scoring.overrides, **evaluation}
-    return json.dumps(document).encode() + b"\n"
+def score_document(
+    evaluation: dict[str, Any], scoring: Scoring, sources: dict[str, str], env_steps: int
+) -> bytes:
+    asked = {"env_steps": env_steps, "overrides": scoring.overrides, "sources": sources}
+    return json.dumps(asked | evaluation).encode() + b"\n"
 
 
 def read_score(run: Path, env_steps: int) -> SavedScore | None:
@@ -47,6 +52,15 @@ def read_score(run: Path, env_steps: int) -> SavedScore | None:
         }
         if not all(map(isfinite, returns.values())):
             return None
-        return SavedScore(scoring, returns, per_episode, (run / SCORE).stat().st_mtime)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        sources = dict(document.get("sources", {}))
+        return SavedScore(scoring, returns, per_episode, sources, (run / SCORE).stat().st_mtime)
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ):
         return None

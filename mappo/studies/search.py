@@ -1,14 +1,15 @@
 """Finding the runs in some folders, and saying which could not be taken."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mappo.errors import UsageError
+from mappo.run.record import CONFIG, RECORD
+from mappo.studies.manifest import Manifest
 from mappo.studies.notes import some
-from mappo.studies.runs import CONFIG, MANIFEST, METRICS, RECORD, Run, read_run
+from mappo.studies.runs import METRICS, Run, read_run
 
 DEEPEST = 3  # a folder of sweeps, their variants, and their seeds
 
@@ -63,20 +64,14 @@ def _search(folder: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
     yield from below
     if not below and (names & {CONFIG, METRICS, RECORD} or re.fullmatch(r"seed-\d+", folder.name)):
         yield folder, f"there is no {CONFIG if METRICS in names else METRICS}"
-    for name in _variants(folder):
-        if name not in names:
+    sweep = Manifest.read(folder)
+    for name in sweep.variants if sweep else ():
+        if name and name not in names:
             yield folder / name, "the sweep has not started a run there"
 
 
 def _is_broken_link(path: Path) -> bool:
     return os.path.islink(path) and not os.path.exists(path)
-
-
-def _variants(sweep: Path) -> list[str]:
-    try:
-        return [str(x) for x in json.loads((sweep / MANIFEST).read_bytes())["variants"] if x]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
 
 
 def _left_out(folders: Iterable[tuple[Path, str | None]]) -> list[str]:

@@ -2,27 +2,31 @@
 
 import hashlib
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from mappo.config import Config, parse_overrides
+from mappo.config.flat import differences, settings, value_text
 from mappo.config.keys import run_of
-from mappo.errors import UsageError
+from mappo.errors import UsageError, listing
+from mappo.run import trust
+from mappo.run.atomic import PARTIAL
+from mappo.run.locks import LOCK, try_lock
 from mappo.studies.grid import read_axes
-from mappo.studies.runs import MANIFEST, flat_settings, switched_off, value_text
+from mappo.studies.manifest import FORMAT, MANIFEST, Manifest, variant_settings
+from mappo.studies.output import writing_to
 
 MOST_RUNS = 1000
 LONGEST_NAME = 80
-LOCK = ".lock"
+LOG = "log.txt"
 
 Point = tuple[str, ...]  # one `key=value` for each key of the grid
 
@@ -42,6 +46,7 @@ class Sweep:
     keys: list[str]  # those that the grid varies
     variants: list[Variant]
     seeds: range
+    kept: list[str] = field(default_factory=list)  # stored values that are not today's defaults
 
     def run_folder(self, variant: Variant, seed: int) -> Path:
         return self.folder / variant.name / f"seed-{seed}"
@@ -61,9 +66,7 @@ def plan_sweep(words: Sequence[str], grid: Sequence[str], seeds: int, out: str |
     keys, points = [axis.key for axis in axes], list(product(*(axis.words for axis in axes)))
     configs = [Config.load(*words, *sorted(point, key=_removes_callback)) for point in points]
     if run_of(configs[0]):
-        from mappo.run.trust import with_found_files  # which imports torch
-
-        configs = [with_found_files(config) for config in configs]
+        configs = [trust.with_found_files(config) for config in configs]
     if any(config.run_dir for config in configs):
         raise UsageError("A sweep names its run folders itself. Replace run_dir with --out DIR.")
     _refuse_idle_keys(keys, configs)
@@ -83,36 +86,70 @@ def plan_sweep(words: Sequence[str], grid: Sequence[str], seeds: int, out: str |
     if not out and not folder.exists() and configs[0].trust:  # it may go on with another's sweep
         plain = _default_folder([replace(x, config=_without_trust(x.config)) for x in variants])
         folder = plain if plain.exists() else folder
-    sweep = Sweep(folder, keys, variants, range(first, first + seeds))
-    _refuse_another(sweep)
-    return sweep
+    return _continued(Sweep(folder, keys, variants, range(first, first + seeds)))
 
 
 @contextmanager
 def claimed(sweep: Sweep) -> Iterator[None]:
     """Make the folder, and keep a second sweep out of it meanwhile."""
-    lock = FileLock(sweep.folder / LOCK)
-    try:
+    _refuse_links(sweep)
+    with writing_to(sweep.folder):
         sweep.folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise UsageError(f"Another sweep is running in {sweep.folder}. Let it end first.") from None
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write to {sweep.folder}: {error.strerror}. Choose another --out."
-        ) from None
+        lock = try_lock(sweep.folder)
+    if lock is None:
+        raise UsageError(f"Another sweep is running in {sweep.folder}. Let it end first.")
     try:
-        _refuse_another(sweep)  # again, now that nobody else can be starting there
-        if not (sweep.folder / MANIFEST).exists():
-            manifest = {"format": 1, "grid": sweep.keys, "variants": _settings(sweep)}
-            (sweep.folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        if _is_unused(sweep.folder):
+            Manifest.of(sweep.keys, {x.name: x.config for x in sweep.variants}).write(sweep.folder)
+        _continued(sweep)  # again, now that nobody else can be starting there
         yield
     finally:
         lock.release()
 
 
-def _settings(sweep: Sweep) -> dict[str, dict[str, str]]:
-    return {variant.name: flat_settings(variant.config) for variant in sweep.variants}
+def _continued(sweep: Sweep) -> Sweep:
+    """The sweep with the defaults that its folder has stored. Refuses the folder of another."""
+    folder, advice = sweep.folder, "Choose another --out, or delete it."
+    if _is_unused(folder):
+        return sweep
+    if not (manifest := Manifest.read(folder)):
+        raise UsageError(f"{folder} exists, and is not a sweep. Choose another --out.")
+    if manifest.format > FORMAT:
+        raise UsageError(f"{folder} holds a sweep of a newer mappo. Upgrade this one.")
+    if manifest.variants.keys() != {variant.name for variant in sweep.variants}:
+        raise UsageError(f"{folder} holds a sweep over another grid. {advice}")
+    variants, kept = [], dict[str, Any]()
+    for variant in sweep.variants:
+        config = manifest.with_own_defaults(variant.name, variant.config)
+        if difference := manifest.difference(variant.name, config):
+            raise UsageError(f"{folder} holds another sweep, in which {difference}. {advice}")
+        variants.append(replace(variant, config=config))
+        kept |= {key: settings(config)[key] for key in differences(config, variant.config)}
+    return replace(sweep, variants=variants, kept=[f"{k}={value_text(x)}" for k, x in kept.items()])
+
+
+def _is_unused(folder: Path) -> bool:
+    """Whether it holds at most what a start leaves that could write nothing."""
+    try:
+        names = {path.name for path in folder.iterdir()} - {LOCK, MANIFEST + PARTIAL}
+        return not names or (names == {MANIFEST} and not (folder / MANIFEST).stat().st_size)
+    except OSError:
+        return not os.path.lexists(folder)
+
+
+def _refuse_links(sweep: Sweep) -> None:
+    """A link in the folder would choose where the sweep writes."""
+    for variant, seed in product(sweep.variants, sweep.seeds):
+        run, trusted = sweep.run_folder(variant, seed), variant.config.trust
+        written = {sweep.folder / LOCK, run.parent, run, run / LOG} - {sweep.folder}
+        if not trusted and (links := sorted(str(x) for x in written if x.is_symlink())):
+            trust.refuse(sweep.folder, [f"the links {listing(links)}"])
+        trust.refuse_links(run, trusted)
+
+
+def _switched_off(config: Config) -> list[str]:
+    """The callbacks that the config names and does not use. The experiment is one without them."""
+    return [name for name, callback in config.callbacks.items() if not (callback and callback.id)]
 
 
 def _removes_callback(word: str) -> bool:
@@ -122,7 +159,7 @@ def _removes_callback(word: str) -> bool:
 
 
 def _refuse_idle_keys(keys: Sequence[str], configs: Sequence[Config]) -> None:
-    for name in set.intersection(*(set(switched_off(config)) for config in configs)):
+    for name in set.intersection(*(set(_switched_off(config)) for config in configs)):
         for key in keys:
             if key.startswith(f"callbacks.{name}."):
                 raise UsageError(
@@ -137,13 +174,13 @@ def _distinct(
     """Points that differ only in a callback that is off are one. Any other repeat is refused."""
     kept: dict[str, tuple[Point, Config]] = {}
     for point, config in zip(points, configs, strict=True):
-        off = tuple(f"callbacks.{name}.kwargs" for name in switched_off(config))
+        off = tuple(f"callbacks.{name}.kwargs" for name in _switched_off(config))
         used = tuple(x for x, key in zip(point, keys, strict=True) if not key.startswith(off))
-        settings = _digest(flat_settings(config))
-        if settings not in kept:
-            kept[settings] = used, _without_off(config)
+        digest = _digest(variant_settings(config))
+        if digest not in kept:
+            kept[digest] = used, _without_off(config)
         elif used == point:
-            first, _ = kept[settings]
+            first, _ = kept[digest]
             raise UsageError(
                 f"--grid gives one config twice: {' '.join(first)}, and {' '.join(point)}."
             )
@@ -152,7 +189,7 @@ def _distinct(
 
 def _without_off(config: Config) -> Config:
     """As if the callbacks that are switched off had never been named."""
-    if not (off := switched_off(config)):
+    if not (off := _switched_off(config)):
         return config
     given = config.model_dump(exclude_unset=True)
     used = {name: x for name, x in given.pop("callbacks").items() if name not in off}
@@ -161,28 +198,6 @@ def _without_off(config: Config) -> Config:
 
 def _without_trust(config: Config) -> Config:
     return Config(**config.model_dump(exclude_unset=True, exclude={"trust"}))
-
-
-def _refuse_another(sweep: Sweep) -> None:
-    folder, advice = sweep.folder, "Choose another --out, or delete it."
-    try:
-        if not folder.exists() or all(path.name == LOCK for path in folder.iterdir()):
-            return
-        stored = dict(json.loads((folder / MANIFEST).read_bytes())["variants"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UsageError(f"{folder} exists, and is not a sweep. Choose another --out.") from None
-    wanted = _settings(sweep)
-    if stored.keys() != wanted.keys():
-        raise UsageError(f"{folder} holds a sweep over another grid. {advice}")
-    known = flat_settings(Config())
-    for name, now in wanted.items():
-        for key in now | stored[name]:
-            then = stored[name].get(key, known.get(key))  # a newer mappo may have more keys
-            if then != now.get(key) and key != "trust":
-                raise UsageError(
-                    f"{folder} holds another sweep, in which {key} is {then or 'not set'}; here "
-                    f"it is {now.get(key, 'not set')}. {advice}"
-                )
 
 
 def _default_folder(variants: Sequence[Variant]) -> Path:

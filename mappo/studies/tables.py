@@ -11,7 +11,7 @@ from mappo.studies.experiments import Line, Panel
 from mappo.studies.notes import line_notes
 from mappo.studies.scores import Scoring
 from mappo.studies.statistics import WINDOW_PERCENT, Estimate, Interval, estimate, final_and_best
-from mappo.studies.text import visible
+from mappo.studies.text import counted, visible
 
 MEASURES = ("final", "best", "greedy")
 INTERVALS = {
@@ -70,9 +70,8 @@ class Table:
         decimals = decimals_for(x for result in self.results for x in result.measures.values())
         for result in self.results:
             seeds = result.line.seeds
-            row = [result.line.label, f"{result.finished} of " * (result.finished < seeds)]
-            row[1] += str(seeds)
-            row += [f"{result.steps:,.0f}", duration(result.seconds)]
+            count = f"{result.finished} of {seeds}" if result.finished < seeds else str(seeds)
+            row = [result.line.label, count, f"{result.steps:,.0f}", duration(result.seconds)]
             for measure in measures:
                 cells = _estimate_cells(result.measures[measure], len(result.line.runs), decimals)
                 row += cells[: len(kinds)]
@@ -88,11 +87,11 @@ class Table:
         pairs = [result.per_episode.get(name, ("score", None)) for result in self.results]
         decimals = decimals_for(found for _, found in pairs)
         scored = any(result.scoring for result in self.results)
-        return [
-            _estimate_cells(found, len(result.line.runs), decimals)[0]
-            + f" ({source})" * (scored and source != "score")
-            for result, (source, found) in zip(self.results, pairs, strict=True)
-        ]
+        cells = []
+        for result, (source, found) in zip(self.results, pairs, strict=True):
+            text = _estimate_cells(found, len(result.line.runs), decimals)[0]
+            cells.append(f"{text} ({source})" if scored and source != "score" else text)
+        return cells
 
 
 def tabulate(panel: Panel, interval: Interval = "t") -> Table:
@@ -101,7 +100,7 @@ def tabulate(panel: Panel, interval: Interval = "t") -> Table:
 
 def interval_text(value: float, interval: tuple[float, float] | None, decimals: int) -> str:
     ends = ", ".join(f"{x:z.{decimals}f}" for x in interval or ())
-    return f"{value:z.{decimals}f}" + f" [{ends}]" * bool(ends)
+    return f"{value:z.{decimals}f} [{ends}]" if ends else f"{value:z.{decimals}f}"
 
 
 def definitions(tables: Sequence[Table]) -> list[str]:
@@ -114,9 +113,10 @@ def definitions(tables: Sequence[Table]) -> list[str]:
     notes = [
         f"final: a run's mean {what} over the last {WINDOW_PERCENT}% of its updates. "
         "best: the highest mean of any such window.",
-        f"Each is the mean over seeds [with its {INTERVALS[tables[0].interval]}]."
-        + " IQM is their interquartile mean." * any(table.trimmed for table in tables),
+        f"Each is the mean over seeds [with its {INTERVALS[tables[0].interval]}].",
     ]
+    if any(table.trimmed for table in tables):
+        notes[-1] += " IQM is their interquartile mean."
     scorings: dict[Scoring, list[str]] = {}
     for table in tables:
         for result in table.results:
@@ -191,5 +191,5 @@ def _estimate_cells(found: Estimate | None, runs: int, decimals: int) -> list[st
         return ["-", "-"]
     text = interval_text(found.mean, found.mean_interval, decimals)
     if found.seeds < runs:
-        text += f" ({found.seeds} seed{'s' * (found.seeds > 1)})"
+        text += f" ({counted(found.seeds, 'seed')})"
     return [text, f"{found.iqm:.{decimals}f}"]

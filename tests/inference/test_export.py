@@ -12,6 +12,7 @@ from mappo.cli import main
 from mappo.inference.export import export_onnx
 from mappo.trees import tree_get
 from tests.inference.games import Encoder, Hybrid, Talking, lively_policy
+from tests.support.stored import read_stored, write_stored
 
 AGENTS = Hybrid.possible_agents
 
@@ -144,3 +145,14 @@ def test_a_missing_package_gives_the_install_command(monkeypatch, capsys):
     monkeypatch.setattr("mappo.inference.export.PACKAGES", ("onnx", "not_installed_here"))
     assert main(["export", "saved", "out"]) == 2
     assert "pip install not_installed_here" in capsys.readouterr().err
+
+
+def test_a_group_name_in_a_file_chooses_no_path(capsys):
+    group = GroupSpec(("a",), Box(0, 1, (1,)), Discrete(2))
+    document, tensors = read_stored(file := lively_policy({"a": group}).save("theirs"))
+    groups = document["policy"]["groups"]
+    groups["../outside"] = groups.pop("a")
+    write_stored(file, document, {k.replace(".a.", ".../outside."): x for k, x in tensors.items()})
+    assert main(["export", "theirs", "out"]) == 2
+    assert "plain name" in capsys.readouterr().err
+    assert not list(Path().rglob("*.onnx"))

@@ -120,6 +120,8 @@ def test_a_folder_belongs_to_one_sweep_and_to_one_process():
         ("--eval ppo.lr=1", "cannot be set in an evaluation"),
         ("--eval fixed.nobody=random", "--eval: "),
         ("--eval env.kwargs.N=7", "--eval: "),
+        ("--episodes 1e12", "1,000,000, which is the limit"),
+        ("eval.episodes=1e12", "eval.episodes must be"),
         ("--episodes 0 --eval env.kwargs.N=3", "Drop one"),
     ],
 )

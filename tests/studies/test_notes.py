@@ -1,5 +1,6 @@
 """A report keeps unlike runs apart, and never drops or merges a run without saying so."""
 
+import json
 import os
 from html import unescape
 from pathlib import Path
@@ -181,3 +182,62 @@ def test_control_characters_reach_no_output(capsys):
     assert (column("run"), column("environment")[0][:2]) == ([r"a\x1b[2J\n\u202e\uffff|$x^$"], "'=")
     heading, rule = Path("out/results.md").read_text().split("\n\n")[2].splitlines()[:2]
     assert heading.count("|") - heading.count(r"\|") == rule.count("|")
+
+
+def test_other_reward_weights_make_another_panel(report):
+    for seed in range(2):
+        write_run(f"runs/a{seed}", [2], "env.reward_weights=[1,1]", seed=seed)
+        write_run(f"runs/b{seed}", [20], "env.reward_weights=[10,10]", seed=seed)
+    write_run("runs/c", [2], "env.id=mappo/tag", "env.reward_weights=[1,1]")
+    report()
+    assert list(zip(column("environment"), column("run"), column("seeds"), strict=True)) == [
+        ("mappo/spread (env.reward_weights=[1.0,1.0])", "spread", "2"),
+        ("mappo/spread (env.reward_weights=[10.0,10.0])", "spread", "2"),
+        ("mappo/tag", "spread", "1"),
+    ]
+
+
+def test_what_only_logs_splits_a_line_if_a_sweep_varies_it(report):
+    write_run("runs/a/0", [1], "eval.episodes=32")
+    write_run("runs/b/1", [1], "eval.episodes=64", "eval.video=true", seed=1)
+    [note] = report()
+    assert column("seeds") == ["2"] and "differ in eval.episodes (32, 64)" in note
+    variants = {"a": {"eval.video": "false"}, "b": {"eval.video": "true"}}
+    Path("runs/sweep.json").write_text(json.dumps({"variants": variants}))
+    assert report() == []
+    assert column("run") == ["spread eval.video=false", "spread eval.video=true"]
+
+
+def test_variables_split_and_are_shown_only_where_they_differ(report):
+    def run(name, size, **variables):
+        in_code = {"env": "Maze"} | ({"callbacks.Bonus": "Bonus"} if variables else {})
+        own = {f"callbacks.Bonus.{key}": x for key, x in variables.items()}
+        own |= {"env.SIZE": size, "env.WALLS": "2"}
+        write_run(f"runs/{name}", [1], "env.id=null", in_code=in_code, variables=own)
+
+    run("a", "3")
+    run("b", "3", WEIGHT="1", DECAY="0.9")
+    run("c", "3", WEIGHT="2", DECAY="0.9")
+    run("d", "4")
+    report()
+    assert list(zip(column("environment"), column("run"), strict=True)) == [
+        ("Maze (env.SIZE=3)", "spread callbacks.Bonus=Bonus callbacks.Bonus.WEIGHT=1"),
+        ("Maze (env.SIZE=3)", "spread callbacks.Bonus=Bonus callbacks.Bonus.WEIGHT=2"),
+        ("Maze (env.SIZE=3)", "spread callbacks.Bonus=null"),
+        ("Maze (env.SIZE=4)", "spread"),
+    ]
+
+
+def test_a_report_follows_no_link_in_the_folder_that_it_is_given(capsys):
+    write_run("runs/a", [None])
+    Path("mine").mkdir()
+    Path("mine/results.md").write_text("mine")
+    Path("runs/report").symlink_to("../mine")
+    assert main(["report", "runs"]) == 2
+    assert "runs/report is a link" in capsys.readouterr().err
+    Path("runs/report").unlink()
+    Path("runs/report").mkdir()
+    Path("runs/report/results.md").symlink_to("../../mine/results.md")
+    assert main(["report", "runs"]) == 0
+    assert [file.read_text() for file in Path("mine").iterdir()] == ["mine"]
+    assert "spread" in Path("runs/report/results.md").read_text()

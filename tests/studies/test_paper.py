@@ -14,7 +14,7 @@ from mappo.cli import main
 from mappo.studies import aggregate_figure, curves
 from mappo.studies.experiments import arrange
 from mappo.studies.latex import escaped
-from mappo.studies.plot_style import Look
+from mappo.studies.plot_style import PlotStyle
 from mappo.studies.search import find_runs, read_runs
 from mappo.studies.selection import Selection, select
 from tests.studies.written_runs import results, write_run, write_score
@@ -41,8 +41,8 @@ def study():
 
 @pytest.fixture
 def report(monkeypatch, capsys):
-    monkeypatch.setattr(curves, "draw", lambda panels, look: [])
-    monkeypatch.setattr(aggregate_figure, "draw", lambda found, look: b"")
+    monkeypatch.setattr(curves, "draw", lambda panels, plot: [])
+    monkeypatch.setattr(aggregate_figure, "draw", lambda found, plot: b"")
 
     def printed(*words, status=0):
         assert main(["report", "runs", "--out", "out", *words]) == status
@@ -161,7 +161,7 @@ def test_a_grid_has_one_legend_and_a_method_keeps_its_colour(study):
     panels = arrange(read_runs(find_runs(["runs"])[0], "return")[0], "return")
     labels = [("critic.input=state", "_ours"), ("critic.input=local", "IPPO")]
     panels = select(panels, Selection(labels=labels, titles=[("tag", "Tag"), ("return", "Score")]))
-    figure = curves.figure(panels, Look(x="time", width=5.5))
+    figure = curves.figure(panels, PlotStyle(x="time", width=5.5))
     tag, spread = figure.axes
     assert (tag.get_title(), spread.get_title(), tag.get_ylabel()) == (
         "Tag",

@@ -10,7 +10,7 @@ from PIL import Image
 from mappo.cli import main
 from mappo.studies import curves
 from mappo.studies.experiments import arrange
-from mappo.studies.plot_style import Look
+from mappo.studies.plot_style import PlotStyle
 from mappo.studies.runs import read_run
 from mappo.studies.search import find_runs
 from tests.studies.written_runs import results, write_run, write_score
@@ -90,7 +90,7 @@ def test_unlike_tasks_and_groups_never_share_an_axis():
 def test_curves_are_the_mean_against_steps_and_time_with_a_band():
     write_run("runs/a", [0, 2])
     write_run("runs/b", [2, 6], seed=1)
-    by_steps, by_time = curves.figure(panels(), Look(interval="bootstrap")).axes
+    by_steps, by_time = curves.figure(panels(), PlotStyle(interval="bootstrap")).axes
     assert by_steps.lines[0].get_xydata()[[0, -1]].tolist() == [[100, 1], [200, 4]]
     assert by_time.lines[0].get_xydata()[[0, -1]].tolist() == [[2, 1], [4, 4]]
     heights = by_steps.collections[0].get_paths()[0].vertices[:, 1]

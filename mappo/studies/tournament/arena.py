@@ -77,7 +77,7 @@ def open_arena(runs: Sequence[Path], changes: Mapping[str, Any], trust: bool) ->
 def _agreed(configs: Mapping[Path, Config]) -> dict[str, Any]:
     """Check that the runs play one game. Gives the keys of it that only some of them set."""
     defaults, every = _game(Config()), {run: _game(config) for run, config in configs.items()}
-    agreed = {}
+    agreed: dict[str, Any] = {}
     for key in dict.fromkeys(key for each in every.values() for key in each):
         values = {run: each.get(key) for run, each in every.items()}
         if not role_of(key) & _ALIKE:

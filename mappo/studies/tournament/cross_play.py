@@ -11,6 +11,7 @@ from mappo.algorithm.sides import cooperate, margins
 from mappo.errors import UsageError, listing
 from mappo.groups import difference
 from mappo.inference.student import student_t
+from mappo.spec import cancel_out
 from mappo.studies.tournament.arena import Arena
 from mappo.studies.tournament.play import Lineup, Played, lineup_of, per_agent
 from mappo.studies.tournament.ratings import Comparison, fit
@@ -112,7 +113,7 @@ def rank_rivals(played: Played) -> Ranking:
     views = {"": every_side} if everywhere and _alike(played.arena) else views
     tables, columns = [CrossTable("Score of the row against the column", scores, even=0.5)], {}
     for label, seats in views.items():
-        even = 0.0 if not label and _zero_sum(by_side.values()) else None
+        even = 0.0 if not label and cancel_out(np.concatenate(list(by_side.values()))) else None
         tables.append(
             CrossTable(f"Return of the row{label} against the column", cells(seats), even)
         )
@@ -173,10 +174,6 @@ def _alike(arena: Arena) -> bool:
     home = {agent: group for group in arena.setup.spec.groups.values() for agent in group.agents}
     first, *others = ([home[agent] for agent in agents] for agents in arena.sides.values())
     return all(len(x) == len(first) and not any(map(difference, first, x)) for x in others)
-
-
-def _zero_sum(returns: Iterable[np.ndarray]) -> bool:
-    return all(np.allclose(x.sum(1), 0, atol=1e-5 * np.abs(x).max()) for x in returns)
 
 
 def _mean(returns: Sequence[np.ndarray]) -> float:

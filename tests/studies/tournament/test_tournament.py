@@ -214,6 +214,25 @@ def test_runs_must_agree_on_the_game(held, refused):
     assert {"players": {"x": ZERO, "y": ZERO}, "returns": {"x": 7, "y": 0}} in found["lineups"]
 
 
+def test_runs_may_differ_in_what_changes_no_game(held, refused):
+    train(NUMBERS, "env.time_limit=terminal", "env.timeout_seconds=5", run_dir="a")
+    train(NUMBERS, "league.sides={x: [p_0], y: [p_1]}", "model.memory=gru", run_dir="b")
+    train(NUMBERS, "league.sides={y: [p_0], x: [p_1]}", run_dir="c")
+    assert held("a", "b")["sides"] == {"x": ["p_0"], "y": ["p_1"]}
+    assert "league.sides is" in refused("a", "b", "c")
+
+
+@pytest.mark.parametrize("mine", ["a", "z"])
+def test_a_stranger_beside_ones_own_run_chooses_no_attribute(refused, monkeypatch, mine):
+    train("env.id=CartPole-v1", run_dir=mine)
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("another user").resolve()))
+    train("env.id=CartPole-v1", run_dir="theirs")
+    file = Path("theirs/config.yaml")
+    file.write_text(file.read_text().replace("mask_key: null", "mask_key: close"))
+    assert "env.mask_key is" in refused(mine, "theirs")
+    assert "--trust" in refused("theirs", "random")
+
+
 def test_a_strangers_code_needs_trust(held, refused, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(Path("another user").resolve()))

@@ -1,0 +1,99 @@
+"""`sweep.json`: the settings of each variant of a sweep, to which later commands are held.
+
+Anyone may have written it. So its names are only compared, and it never chooses code or a path.
+"""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from mappo.config import Config, parse_overrides
+from mappo.config.flat import role_of, settings, value_text
+from mappo.config.keys import revised
+from mappo.config.roles import Role
+from mappo.config.section import keys_of
+from mappo.errors import UsageError
+from mappo.run import migrations
+from mappo.studies.output import write_output
+
+MANIFEST = "sweep.json"
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int = FORMAT
+    grid: list[str] = field(default_factory=list)
+    variants: dict[str, dict[str, str]] = field(default_factory=dict)  # by the name of its folder
+    given: dict[str, list[str]] = field(default_factory=dict)  # the keys not left to a default
+
+    @classmethod
+    def of(cls, grid: list[str], configs: dict[str, Config]) -> "Manifest":
+        variants = {name: variant_settings(config) for name, config in configs.items()}
+        given = {name: _given_keys(config) for name, config in configs.items()}
+        return cls(FORMAT, grid, variants, given)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest | None":
+        """None if the file is missing or damaged."""
+        try:
+            found = _SHAPE.validate_json((folder / MANIFEST).read_bytes())
+        except (OSError, ValueError):
+            return None
+        if found.format > 1:
+            return found
+        variants = {name: migrations.sweep_settings(x) for name, x in found.variants.items()}
+        return replace(found, variants=variants)
+
+    def write(self, folder: Path) -> None:
+        write_output(folder / MANIFEST, json.dumps(asdict(self), indent=2).encode() + b"\n")
+
+    def varied(self) -> frozenset[str]:
+        """The keys of the grid, and any others that its values have set, as a mapping does."""
+        every = list(self.variants.values())
+        keys = {key for each in every for key in each}
+        return frozenset(self.grid) | {k for k in keys if len({x.get(k) for x in every}) > 1}
+
+    def with_own_defaults(self, name: str, config: Config) -> Config:
+        """The config with the variant's stored value for each key that nobody has ever given."""
+        stored, now = self.variants[name], variant_settings(config)
+        given = {*_given_keys(config), *self.given.get(name, ())}
+        for key in keys_of(Config).keys() & stored.keys() & now.keys() - given:
+            # No default is code, a path or a mapping.
+            if stored[key] != now[key] and Role.CODE not in role_of(key) and "{" not in stored[key]:
+                with suppress(UsageError):  # `difference` then names the key
+                    config = revised(config, parse_overrides([f"{key}={stored[key]}"]))
+        return config
+
+    def difference(self, name: str, config: Config) -> str | None:
+        """The first key in which a config is not that variant's, as a sentence."""
+        now = variant_settings(config)
+        stored = variant_settings(Config()) | self.variants[name]  # a newer mappo has more keys
+        for key in now | stored:
+            if role_of(key) and stored.get(key) != now.get(key):
+                return (
+                    f"{key} is {stored.get(key, 'not set')}; here it is {now.get(key, 'not set')}"
+                )
+        return None
+
+
+_SHAPE = TypeAdapter(Manifest)
+
+
+def variant_settings(config: Config) -> dict[str, str]:
+    """As text, every key that is the same for all seeds. Trust is given anew each time."""
+    return {key: value_text(x) for key, x in settings(config, ~Role.RUN).items() if key != "trust"}
+
+
+def _given_keys(config: Config) -> list[str]:
+    """Those that the command, its preset or its file sets."""
+
+    def is_given(key: str) -> bool:
+        *sections, name = key.split(".")
+        return name in reduce(getattr, sections, config).model_fields_set
+
+    return list(filter(is_given, keys_of(Config)))
