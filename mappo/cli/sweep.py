@@ -1,6 +1,7 @@
 """`mappo sweep`."""
 
 import shlex
+import shutil
 import signal
 from argparse import Namespace
 from contextlib import suppress
@@ -21,6 +22,7 @@ from mappo.system.signals import Terminated, sigterm_raises
 if TYPE_CHECKING:
     from mappo.studies.jobs import Job, Share
 
+FULL_BYTES = 1 << 20  # a disk with less room than this is full
 EXAMPLES = """examples:
   mappo sweep spread --seeds 5
   mappo sweep spread --seeds 3 steps=1e6 --grid ppo.lr=1e-3,4e-3 'model.hidden=[64,64],[128,128]'
@@ -145,6 +147,9 @@ def _failures(failed: list[tuple["Job", int]]) -> str:
     for job, code in failed:
         why = f"it was killed by signal {-code}" if code < 0 else _last_words(job, code)
         lines += [f"  {job.label}: {why}", f"    log: {job.log}"]
+    with suppress(OSError):  # on a full disk, a run cannot even say so in its log
+        if shutil.disk_usage(failed[0][0].folder).free < FULL_BYTES:
+            lines.append("The disk is full. Free some space first.")
     return "\n".join(lines)
 
 

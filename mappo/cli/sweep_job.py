@@ -23,7 +23,7 @@ from mappo.config.roles import Role
 from mappo.errors import MappoError, UsageError
 from mappo.run.atomic import write_atomically, writing
 from mappo.run.record import CONFIG, RunRecord
-from mappo.studies.scores import SCORE, Scoring, score_document
+from mappo.studies.scores import SCORE, Scoring, read_score, score_document
 
 
 def run() -> int:
@@ -65,12 +65,15 @@ def _train(folder: Path, file: Path, config: Config, keys: dict[str, Any]) -> in
 def _score(folder: Path, config: Config, scoring: Scoring, sources: dict[str, str]) -> int:
     from mappo.run import checkpoints
 
+    steps = checkpoints.saved_steps(folder)
+    if (old := read_score(folder, steps)) and old.sources != sources:
+        with writing(folder / SCORE):  # it must not outlast a scoring that fails
+            (folder / SCORE).unlink()
     words = ["--json", f"--episodes={scoring.episodes}", f"--seed={config.seed}"]
     words += _trust(folder, config)
     with redirect_stdout(StringIO()) as output:
         code = main(["eval", str(folder), *words, *scoring.overrides])
     if not code:
-        steps = checkpoints.saved_steps(folder)
         evaluation = json.loads(output.getvalue())
         write_atomically(folder / SCORE, score_document(evaluation, scoring, sources, steps))
     return code

@@ -28,9 +28,10 @@ def changed_since(
 
 
 def code_checksums(config: Config) -> dict[str, str]:
-    """Of the user's files that this config has imported."""
-    modules = (loaded_source(source_of(name)) for name in named_code(config).values())
-    return sources.checksums(filter(None, modules))
+    """Of the user's files that this config has imported, with an entry for each that failed to."""
+    modules = {x: loaded_source(x) for x in map(source_of, named_code(config).values())}
+    failed = {source: "not imported" for source, module in modules.items() if module is None}
+    return sources.checksums(filter(None, modules.values())) | failed
 
 
 def _folders(config: Config) -> Iterator[Path]:

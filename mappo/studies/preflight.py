@@ -61,7 +61,7 @@ def _check(variant: Variant, scoring: Sequence[str], gpu: bool) -> Needs:
     except UsageError as error:
         raise UsageError(f"With {variant.label}: {error}" if variant.label else error) from None
     except Exception:  # a fault in the environment fails its own runs, and not the others
-        return Needs(gpu)
+        return Needs(gpu, scoring_sources=code_checksums(Config().replace(changes)))
     named = {key: x.checksum for key, x in scored.opponents.items() if key in changes}
     return Needs(
         gpu=gpu,

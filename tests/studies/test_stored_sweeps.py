@@ -100,6 +100,10 @@ def test_a_score_is_taken_again_when_its_script_has_changed(sweep):
     assert "1 to score" in sweep(*words).out
     assert json.loads(Path("out/seed-0/score.json").read_text())["groups"] != before
 
+    Path("scoring_bot.py").write_text("def act(:\n")
+    ending = Process(main, ["sweep", *TINY, "--seeds=1", "--out=out", *words]).wait()
+    assert ending.code == 1 and "greedy" not in ending.out
+
 
 def test_new_seeds_take_the_default_that_the_sweep_began_with(sweep):
     finished()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from mappo import Config, MappoWarning, Trainer
 from mappo.cli import main
 from mappo.studies import curves
+from mappo_envs.spread import Spread
 from tests.run.methods import HERE, Bonus
 from tests.run.small_runs import TINY, UPDATE, logged, resume, steps, trained
 from tests.studies.written_runs import results
@@ -82,3 +84,23 @@ def test_a_sweep_goes_on_for_another_user_and_leaves_a_stopped_run_alone(report,
     (run / "run.json").write_text(json.dumps(record | {"stopped_at": None}))
     monkeypatch.setenv("XDG_STATE_HOME", str(Path("someone else").resolve()))
     assert main([*command, "--trust"]) == 0 and logged(run) == [1, 2, 3, 4]
+
+
+def test_names_that_end_alike_are_two_lines(report):
+    trained("name=ours/v2", "run_dir=a", "seed=0", steps(1))
+    trained("name=baseline/v2", "run_dir=b", "seed=1", steps(1))
+    report("a", "b")
+    assert [row["run"] for row in results()] == ["baseline/v2", "ours/v2"]
+
+
+@pytest.mark.parametrize("key", ["profile", "level"])
+def test_environments_that_differ_in_an_argument_in_code_share_no_panel(report, key):
+    def make(num_envs, device, profile="a/easy", level="a/easy"):
+        return Spread(num_envs, device)
+
+    for seed, value in enumerate(["a/easy", "a/easy", "a/hard"]):
+        env = partial(make, **{key: value})
+        trained(f"run_dir=runs/{seed}", f"seed={seed}", steps(1), env=env)
+    report("runs")
+    found = [("hard" in row["environment"], row["seeds"]) for row in results()]
+    assert found == [(False, "2"), (True, "1")]
