@@ -225,8 +225,9 @@ def test_runs_may_differ_in_what_changes_no_game(held, refused):
 @pytest.mark.parametrize("mine", ["a", "z"])
 def test_a_stranger_beside_ones_own_run_chooses_no_attribute(refused, monkeypatch, mine):
     train("env.id=CartPole-v1", run_dir=mine)
-    monkeypatch.setenv("XDG_STATE_HOME", str(Path("another user").resolve()))
-    train("env.id=CartPole-v1", run_dir="theirs")
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(Path("another user").resolve()))
+        train("env.id=CartPole-v1", run_dir="theirs")
     file = Path("theirs/config.yaml")
     file.write_text(file.read_text().replace("mask_key: null", "mask_key: close"))
     assert "env.mask_key is" in refused(mine, "theirs")
