@@ -124,7 +124,8 @@ class BatchedEnv(Protocol):
 
     A task is built as `Task(num_envs=B, device=device, **kwargs)`. It may also have `close()`,
     `render() -> uint8 [H, W, 3]` of environment 0, and, for an exact resume,
-    `state_dict() -> dict[str, Tensor]` with `load_state_dict(state)`.
+    `state_dict() -> dict[str, Tensor]` with `load_state_dict(state)`. It may declare
+    `zero_sum = True`, and, in its own class body, `fits_cuda_graph = True`.
     """
 
     spec: EnvSpec
@@ -143,7 +144,7 @@ class BatchedEnv(Protocol):
 
 
 def cancel_out(rewards: Iterable[Sequence[float]]) -> bool:
-    """Whether these steps' rewards, each by agent, are those of a zero-sum game."""
+    """Whether these rows of rewards, each by agent, are those of a zero-sum game."""
     paid = (step for step in rewards if any(step))
     balanced = (abs(sum(step)) <= 1e-5 * max(map(abs, step)) for step in paid)
     return next(balanced, False) and all(balanced)

@@ -152,3 +152,8 @@ def _options(make: Any, refuser: str, error: BaseException) -> list[str]:
                     and p.name not in ("num_envs", "device")
                 ]
     return []
+
+
+def close_env(env: Any) -> None:
+    if callable(getattr(env, "close", None)):
+        env.close()

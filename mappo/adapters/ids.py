@@ -12,10 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from mappo.adapters import mamujoco
-from mappo.adapters.apis.old_gym import make_old, old_specs
 from mappo.adapters.apis.open_spiel import game_names, load_game
 from mappo.adapters.batched.jaxmarl import loading
 from mappo.adapters.factory import Factory
+from mappo.adapters.old_gym import make_old, old_specs
 from mappo.errors import UsageError
 from mappo.system.imports import is_dotted_name, load_object, load_source, nearest, object_name
 

@@ -14,6 +14,7 @@ from mappo.system.imports import nearest
 
 # Where a wrapper keeps what it wraps, and where mpe2 and VMAS keep a game's rules.
 _INNER = ("env", "aec_env", "par_env", "_env", "unwrapped", "scenario")
+_SPACES = ("action_space", "action_spaces")
 _ABSENT = object()
 
 
@@ -61,7 +62,7 @@ class Request:
         """
         first, *rest = self.name.split(".")
         found = list(layers(env))
-        holders = [x for x in found if inspect.getattr_static(x, first, _ABSENT) is not _ABSENT]
+        holders = [x for x in found if _has(x, first)]
         forwarders = [x for x in reversed(found) if not holders and hasattr(x, first)]
         owner, name = [*holders, *forwarders, getattr(env, "unwrapped", env)][0], first
         for part in rest:
@@ -72,7 +73,7 @@ class Request:
         try:
             return getattr(owner, name)
         except AttributeError:
-            if inspect.getattr_static(owner, name, _ABSENT) is not _ABSENT:
+            if _has(owner, name):
                 raise  # from inside a property
         kind, hint = type(owner).__name__, _suggestion(name, owner)
         raise NoSuchAttribute(f"{self}: {kind} has no attribute {name!r}.{hint}")
@@ -82,7 +83,7 @@ class Request:
         old = inspect.getattr_static(owner, name, None)
         if old is None and hasattr(owner, "_buffers"):  # of an `nn.Module`
             old = getattr(owner, name, None)
-        if _is_tensor(old) and not (_is_tensor(value) and value.ndim and value.shape != old.shape):
+        if is_tensor(old) and not (is_tensor(value) and value.ndim and value.shape != old.shape):
             return self._fill(old, value)
         try:
             setattr(owner, name, value)
@@ -94,7 +95,7 @@ class Request:
     def _fill(self, tensor: Any, value: Any) -> None:
         torch = sys.modules["torch"]
         try:
-            given = value if _is_tensor(value) else torch.from_numpy(np.array(value))
+            given = value if is_tensor(value) else torch.from_numpy(np.array(value))
             if not (tensor.is_floating_point() or given.to(tensor.dtype).eq(given).all()):
                 raise TypeError("the value would be rounded")
             with torch.inference_mode():
@@ -130,18 +131,34 @@ def layers(env: Any) -> Iterator[Any]:
                     found.append(inner)
 
 
+def games_within(env: Any) -> list[Any]:
+    """The environment, and each that it wraps under any name. Only their classes are asked."""
+    found = [env]
+    for layer in found:
+        for name, inner in getattr(layer, "__dict__", {}).items():
+            plays = all(callable(getattr(type(inner), x, None)) for x in ("reset", "step"))
+            wrapped = plays and (name in _INNER or any(_has(inner, x) for x in _SPACES))
+            if wrapped and not any(inner is x for x in found):
+                found.append(inner)
+    return found
+
+
+def _has(owner: Any, name: str) -> bool:
+    return inspect.getattr_static(owner, name, _ABSENT) is not _ABSENT
+
+
 def own_copy(value: Any) -> Any:
     """Data is copied as it is on the way to a worker, so that nobody shares it by accident."""
     if type(value) in (list, tuple):
         return type(value)(map(own_copy, value))
     if type(value) is dict:
         return {key: own_copy(x) for key, x in value.items()}
-    if _is_tensor(value):
+    if is_tensor(value):
         return value.detach().clone()
     return copy.deepcopy(value) if isinstance(value, np.ndarray | set) else value
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 

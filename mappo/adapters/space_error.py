@@ -18,3 +18,12 @@ class SpaceError(Exception):
     def error(self, owner: str, source: str) -> MappoError:
         where = f"{owner}, {self.name}" if owner else self.name
         return self.kind(f"{where}: {self.expected}, but {source} {self.got}. {self.cure}")
+
+
+def moment(step: int, index: int) -> str:
+    return f"{f'step {step}' if step else 'the reset (step 0)'} of environment {index}"
+
+
+def no_observation() -> SpaceError:
+    cure = "Return one for every agent that acts next."
+    return SpaceError("observation", "an agent that acts needs one", "none", cure)

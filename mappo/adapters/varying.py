@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Graph, GraphInstance, OneOf, Sequence, Tuple
 
-from mappo.adapters.apis.old_gym import as_gymnasium
+from mappo.adapters.old_gym import as_gymnasium
 from mappo.adapters.space_error import SpaceError
 from mappo.errors import UsageError
 from mappo.padding import Padded, PaddedGraph, PaddedOneOf, Varying
@@ -16,6 +17,7 @@ from mappo.spaces import Leaf, Simplex, children, is_simplex
 from mappo.trees import Path, Tree, tree_items, tree_map
 
 _AS_DECLARED = "Return what the space declares, or change the space."
+MOST_NUMBERS = 1 << 24  # in one padded list
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ def padded_space(space: Any, capacities: Capacities, name: str) -> Space:
     if isinstance(space, OneOf):
         return PaddedOneOf(inner(option, "[1]") for option in space.spaces)
     if hasattr(space, "child_space") and hasattr(space, "max_len"):  # RLlib's Repeated
-        return Padded(inner(space.child_space, "[i]"), max(int(space.max_len), 1), "list")
+        item, room = inner(space.child_space, "[i]"), max(int(space.max_len), 1)
+        return Padded(item, _bounded(room, item, name, "the space's max_len"), "list")
     if not isinstance(space, Sequence | Graph):
         return Simplex(space.shape, space.dtype) if is_simplex(space) else space
     if (most := capacities.items) is None:
@@ -57,9 +60,29 @@ def padded_space(space: Any, capacities: Capacities, name: str) -> Space:
             f"env.max_items to the most {what} can hold, as in env.max_items=32."
         )
     if isinstance(space, Sequence):
-        return Padded(inner(space.feature_space, "[i]"), most, "stack" if space.stack else "tuple")
+        item, form = inner(space.feature_space, "[i]"), "stack" if space.stack else "tuple"
+        return Padded(item, _bounded(most, item, name, "env.max_items"), form)
+    node = inner(space.node_space, ".nodes[i]")
     edge = None if space.edge_space is None else inner(space.edge_space, ".edges[i]")
-    return PaddedGraph(inner(space.node_space, ".nodes[i]"), edge, most, capacities.edges or most)
+    nodes = _bounded(most, node, name, "env.max_items")
+    edges = _bounded(capacities.edges or most, edge, name, "env.max_edges")
+    return PaddedGraph(node, edge, nodes, edges)
+
+
+def _bounded(capacity: int, item: Space | None, name: str, key: str) -> int:
+    """Asked before the padded space is made, since its bounds alone could fill the memory."""
+    if (numbers := capacity * (1 + _size(item))) > MOST_NUMBERS:
+        raise UsageError(
+            f"{name}: room for {capacity:,} items takes {numbers:,} numbers in every observation, "
+            f"and the most is {MOST_NUMBERS:,}. Lower {key}."
+        )
+    return capacity
+
+
+def _size(space: Any) -> int:
+    if isinstance(space, Dict | Tuple):
+        return sum(_size(child) for _, child in children(space))
+    return prod(getattr(space, "shape", None) or ())
 
 
 def as_dict_space(space: Any) -> Dict | None:

@@ -29,7 +29,7 @@ def run(words: list[str]) -> None:
     if config.init_from:
         notes = warm_start(parts.networks, config.init_from) or ["Every network fits."]
         say("\n".join([f"\nWarm start from {config.init_from}", *(f"  {x}" for x in notes)]))
-    found = play_randomly(config.env, parts.source, parts.device)
+    found = play_randomly(config.env, parts.source)
     say(f"\n{random_play_text(found)}")
     if errors := [finding for finding in found.findings.values() if finding.fatal]:
         raise UsageError(f"Fix the environment before training on it, first {errors[0].where}.")

@@ -157,7 +157,7 @@ def _leaf(space: Any) -> str:
 
 def _value(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{len(value)} group{'s' * (len(value) > 1)}"
+        return f"{len(value)} groups" if len(value) > 1 else "1 group"
     return str(value).lower()
 
 

@@ -6,7 +6,7 @@ from textwrap import wrap
 from gymnasium import Space
 
 from mappo.config import Config
-from mappo.config.keys import own_keys
+from mappo.config.keys import is_frozen, own_keys
 from mappo.errors import listing
 from mappo.padding import Padded, PaddedGraph
 from mappo.replay.choice import describe
@@ -45,7 +45,7 @@ def overview(parts: RunParts) -> list[tuple[str, str]]:
         what = "crashes or hangs" if plan.workers else "exceptions (a segfault needs a worker)"
         rows.append(("", f"survives up to {config.env.restarts} {what}"))
     rows.append(("memory", f"about {size_text(plan.footprint.total)} at the peak"))
-    threads = f"{plan.threads} thread{'s' * (plan.threads > 1)}"
+    threads = f"{plan.threads} threads" if plan.threads > 1 else "1 thread"
     rows.append(("device", f"{config.device}, {threads}, seed {plan.seed}"))
     return rows + small_run_rows(parts) + replay_rows(parts)
 
@@ -71,8 +71,9 @@ def own_keys_text(config: Config, group: str) -> str:
         for section in ("model", "ppo")
         for key, x in own_keys(config, group, section).items()
     ]
-    frozen = getattr(config.per_group.get(group), "frozen", False)
-    return " ".join(words + ["frozen=true"] * frozen)
+    if is_frozen(config, group):
+        words.append("frozen=true")
+    return " ".join(words)
 
 
 def reading_rows(parts: RunParts) -> list[tuple[str, str]]:

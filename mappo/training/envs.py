@@ -1,15 +1,12 @@
 """`trainer.envs`: the running training environments, reached as in Gymnasium's vector API."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor
-
-from mappo.adapters.reach import Request, own_copy, repeat
-from mappo.adapters.vector.python_envs import PythonEnvs
-from mappo.errors import MappoWarning, UsageError
+from mappo.adapters.access import access_to
+from mappo.adapters.reach import Request, own_copy
+from mappo.errors import UsageError
 from mappo.training.env_history import EnvHistory
 
 _THE_TRAINERS = ("reset", "step", "close")
@@ -47,62 +44,14 @@ class TrainingEnvs:
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute. A list or a tuple holds a value for each environment."""
         with self._opened() as env:
-            each = _one_or_each(env, name, own_copy(values))
+            values, is_list = own_copy(values), isinstance(values, list | tuple)
+            each = access_to(env).values_for(name, values) if is_list else (values,)
             self._carry_out(env, Request("set_attr", name, each))
 
     def _carry_out(self, env: Any, request: Request) -> tuple[Any, ...]:
         if request.name in _THE_TRAINERS:
             raise UsageError(f"{request}: only the trainer resets, steps and closes environments.")
-        if isinstance(env, PythonEnvs):
-            results = env.supervisor.reach(request)
-        else:
-            messages: dict[str, str] = {}
-            results = (request.carry_out(_task_of(env), 0, messages),)
-            _warn(messages)
+        results = access_to(env).carry_out(request)
         if request.method in ("call", "set_attr"):
             self._history.add(request)
         return results
-
-
-def follow_history(env: Any, history: Sequence[Request], seed: int) -> None:
-    """Bring environments that have just been opened to where the run's requests had left theirs."""
-    if isinstance(env, PythonEnvs):
-        env.supervisor.history = history
-    elif history:
-        messages: dict[str, str] = {}
-        env.reset(seed)  # the requests were made on a task that had been reset
-        repeat(history, _task_of(env), 0, messages)
-        _warn(messages)
-
-
-def _one_or_each(env: Any, name: str, values: Any) -> tuple[Any, ...]:
-    if not isinstance(values, list | tuple):
-        return (values,)
-    python = isinstance(env, PythonEnvs)
-    if len(values) == (count := env.num_envs if python else 1):
-        return tuple(values)
-    if not python and isinstance(Request("set_attr", name).present_value(_task_of(env)), Tensor):
-        return (values,)
-    there = f"there are {count}" if python else "a batched environment is one object"
-    raise UsageError(
-        f"trainer.envs.set_attr({name!r}): a list or a tuple holds one value per environment. This "
-        f"one has {len(values)}, but {there}. To set the whole of it, give [value] * {count}."
-    )
-
-
-def _task_of(env: Any) -> Any:
-    """The user's own object behind our adapters, which say with `reachable` that it is safe."""
-    while type(env).__module__.startswith("mappo.adapters."):
-        if not hasattr(type(env), "reachable"):
-            raise UsageError(
-                "trainer.envs cannot reach a JaxMARL environment, since JAX compiles its settings "
-                "into the step and would not see a change. To change one, start a new run with "
-                "other env.kwargs and init_from=RUN. To read its infos, set env.metrics."
-            )
-        env = env.reachable
-    return env
-
-
-def _warn(messages: dict[str, str]) -> None:
-    for message in messages.values():
-        warnings.warn(message, MappoWarning, stacklevel=4)

@@ -1,14 +1,16 @@
-"""Signs, in an environment's first episodes, that it is not read as its author meant."""
+"""The first rollouts as a trace, for the checks that need more steps than the probe takes."""
 
-from collections.abc import Iterable
+import torch
 
+from mappo.adapters.batched.tasks import acting_agents
+from mappo.adapters.checks import traces
+from mappo.adapters.probe import Step, Trace
 from mappo.adapters.source import EnvSource
 from mappo.algorithm.rollout import Rollout
-from mappo.config.keys import Config, EnvConfig
-from mappo.errors import listing
+from mappo.config.keys import Config
 from mappo.spec import EnvSpec
 from mappo.system.ranks import Ranks
-from mappo.training.zero_sum import FirstRewards, needs_advice
+from mappo.training.zero_sum import ADVICE, needs_advice
 
 ENOUGH_EPISODES = 20
 ENOUGH_STEPS = 2000  # of each environment, where episodes are long
@@ -16,53 +18,41 @@ ENOUGH_STEPS = 2000  # of each environment, where episodes are long
 
 class FirstRolloutChecks:
     def __init__(self, config: Config, spec: EnvSpec, source: EnvSource, ranks: Ranks) -> None:
+        self._spec, self._trace = spec, Trace()
+        self._may_misread = source.translated and config.env.time_limit != "terminal"
+        self._watches_episodes = True
+        # A game may pay too late for the banner to know that it is zero-sum.
         unsure = needs_advice(config, source.turn_based) and not source.zero_sum
-        rewards = FirstRewards(watching=unsure and not ranks.rank)
-        self._checks = (EarlySigns(spec.groups, source, config.env), rewards)
+        self._watches_rewards = unsure and not ranks.rank
 
     def watch(self, rollout: Rollout) -> list[str]:
-        """What the user should be told."""
-        return [note for check in self._checks for note in check.watch(rollout)]
-
-
-class EarlySigns:
-    def __init__(self, groups: Iterable[str], source: EnvSource, config: EnvConfig) -> None:
-        # A tensor task states its endings in our own terms, so they cannot have been misread.
-        self._may_be_brief = source.api == "tensor task" or config.time_limit == "terminal"
-        self._idle = list(groups)  # those that have not acted yet
-        self._steps = self._episodes = 0
-        self._watching = True
-
-    def add(self, steps: int, episodes: int, acted: Iterable[str]) -> None:
-        """Count some more steps, the episodes that they ended, and the groups that acted."""
-        self._steps, self._episodes = self._steps + steps, self._episodes + episodes
-        acted = set(acted)
-        self._idle = [name for name in self._idle if name not in acted]
-
-    def watch(self, rollout: Rollout) -> list[str]:
-        """Count a rollout. Gives the `doubts` once, when enough has been seen, and then rests."""
-        if not self._watching:
+        """What the user should be told. Each check speaks once, and then rests."""
+        if not (self._watches_episodes or self._watches_rewards):
             return []
-        acted = [name for name in self._idle if rollout.inputs.groups[name].acting.any()]
-        self.add(rollout.done.numel(), int(rollout.done.sum()), acted)
-        envs = rollout.done.shape[1]
-        enough = self._episodes >= max(ENOUGH_EPISODES, envs) or self._steps >= ENOUGH_STEPS * envs
-        self._watching = not enough and bool(self._idle or self._steps == self._episodes)
-        return self.doubts() if enough else []
+        step, notes = self._as_step(rollout), []
+        if self._watches_episodes:
+            self._trace.steps.append(step)
+            notes += self._episode_doubts(envs=rollout.done.shape[1])
+        if self._watches_rewards and step.rewards:
+            self._watches_rewards = False
+            notes += [ADVICE] if traces.is_zero_sum(Trace([step])) else []
+        return notes
 
-    def doubts(self) -> list[str]:
-        found = []
-        if self._steps == self._episodes > 1 and not self._may_be_brief:
-            found.append(
-                f"All {self._episodes:,} episodes so far lasted one step. Look at the flags that "
-                "step() returns and, in PettingZoo, at `agents`. If the game has only one move, "
-                "say so with env.time_limit=terminal."
-            )
-        if self._idle and self._steps:
-            names = f"Group{'s' * (len(self._idle) > 1)} {listing(self._idle)}"
-            found.append(
-                f"{names} never acted in {self._steps:,} steps and {self._episodes:,} whole "
-                "episodes, and cannot learn without that. Unless those agents come late, check "
-                "that the observations use the same ids as possible_agents."
-            )
-        return found
+    def _episode_doubts(self, envs: int) -> list[str]:
+        trace = self._trace
+        doubts = traces.brief_episode_doubts(trace) if self._may_misread else []
+        doubts += traces.idle_group_doubts(trace, self._spec)
+        many_episodes = trace.episodes >= max(ENOUGH_EPISODES, envs)
+        enough = many_episodes or trace.step_count >= ENOUGH_STEPS * envs
+        self._watches_episodes = bool(doubts) and not enough
+        return doubts if enough else []
+
+    def _as_step(self, rollout: Rollout) -> Step:
+        groups, paid = rollout.inputs.groups, []
+        if self._watches_rewards:
+            rewards = torch.cat([x.reward for x in rollout.outcomes.values()], 2).flatten(0, 1)
+            paid = rewards[rewards.any(1)].tolist()
+        acted = [
+            x for k, g in self._spec.groups.items() for x in acting_agents(g, groups[k].acting)
+        ]
+        return Step(paid, acted, ended=int(rollout.done.sum()), count=rollout.done.numel())

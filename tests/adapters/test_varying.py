@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, OneOf, Sequence, Tuple
 
 import mappo
@@ -152,10 +151,7 @@ def test_inspection_checks_the_items_and_not_the_padding():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(envs, "Made", env, raising=False)
             config = EnvConfig(id=f"{envs.__name__}:Made", max_items=3)
-            return [
-                x.where
-                for x in play_randomly(config, source, torch.device("cpu")).findings.values()
-            ]
+            return [x.where for x in play_randomly(config, source).findings.values()]
 
     assert findings([1.5]) == []
     assert findings([3.0]) == ["agent 'agent_0', observation[i]"]

@@ -102,6 +102,9 @@ class ConfiguredGame(Game):
         declared = (observed.keys_in(self.inner.spaces(agent)[0]) for agent in self._samples)
         return next(declared, {}).get(self.settings.state_key or "")
 
+    def zero_sum(self) -> Any:
+        return self.inner.zero_sum()
+
     def reset(self, seed: int) -> Report:
         report = self._report = self.inner.reset(seed)
         self._samples = self._samples or dict(report.observations)

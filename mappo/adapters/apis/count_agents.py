@@ -14,9 +14,11 @@ from mappo.adapters.apis.dialects import is_sequence
 from mappo.adapters.apis.getters import GetterGame, getter_rows, has_getters
 from mappo.adapters.apis.gym import JointGame, Rows, SingleGame, TupleGame
 from mappo.adapters.apis.lists import ListGame, is_list_reset, states_differ
+from mappo.adapters.apis.play import RandomEpisodes
 from mappo.adapters.apis.rows import fits, is_one_per_agent, row_count, space_row
-from mappo.adapters.masks import MaskReader, random_action
+from mappo.adapters.probe import probe
 from mappo.adapters.values import SpaceError
+from mappo.adapters.varying import Capacities
 from mappo.errors import UsageError
 from mappo.spaces import choices
 
@@ -139,14 +141,10 @@ def _rows_of(count: int, observations: Any, actions: Any, seen: Any) -> Rows:
 
 def _answers_for_each(env: Any, rows: Rows, settings: Settings) -> bool:
     """Whether a step gives a reward or a flag for each row."""
-    inner, rng = TupleGame(env, rows), np.random.default_rng(0)
+    inner = TupleGame(env, rows)
     game = ConfiguredGame(inner, replace(settings, reward_weights=None))
     try:
-        report, actions = game.reset(0), {}
-        for agent in report.acting():
-            reader, mask = MaskReader(inner.spaces(agent)[1]), report.mask(agent)
-            actions[agent] = random_action(reader.space, reader.read(mask), rng)
-        game.step(actions)
+        probe(RandomEpisodes(game, Capacities(1), max_steps=1).play([0]))
     except (SpaceError, UsageError, TypeError, IndexError):  # what came back has no such rows
         return False
     rewards = inner.last_rewards

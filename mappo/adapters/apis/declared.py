@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict
 
-from mappo.adapters.apis.old_gym import as_gymnasium
+from mappo.adapters.old_gym import as_gymnasium
 from mappo.errors import UsageError
 
 

@@ -159,6 +159,9 @@ class JointGame(Game):
         seen, does = zip(*map(self._several.spaces, self._several.agents), strict=True)
         return None if seen[0] is None else Tuple(seen), Tuple(does)
 
+    def zero_sum(self) -> bool:
+        return False
+
     def state(self) -> Any:
         return self._several.state()
 

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict, Tuple
+from gymnasium.spaces import Box, Dict, Tuple
 
 from mappo.adapters.apis.rows import fits
-from mappo.adapters.state import inferred_space
+from mappo.adapters.values import as_numbers
 from mappo.adapters.varying import as_dict_space
 from mappo.errors import UsageError
 from mappo.spaces import children
@@ -58,3 +59,21 @@ def _less(value: Any, names: Collection[str], prefix: str = "") -> Any:
         return value
     kept = (key for key in value if f"{prefix}{key}" not in names)
     return {key: _less(value[key], names, f"{prefix}{key}.") for key in kept}
+
+
+def inferred_space(state: Any) -> Space | None:
+    """A space of the same shapes with no bounds, or None if it holds more than numbers."""
+    array = as_numbers(state)
+    if array is not None:
+        if array.dtype == np.uint8:
+            return Box(0, 255, array.shape, np.uint8)
+        return Box(-np.inf, np.inf, array.shape, np.float32) if array.size else None
+    if not isinstance(state, Mapping | tuple | list) or not state:
+        return None
+    values = state.values() if isinstance(state, Mapping) else state
+    parts = [space for space in map(inferred_space, values) if space is not None]
+    if len(parts) < len(state):
+        return None
+    return (
+        Dict(dict(zip(state, parts, strict=True))) if isinstance(state, Mapping) else Tuple(parts)
+    )

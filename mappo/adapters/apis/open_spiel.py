@@ -55,6 +55,9 @@ class OpenSpielGame(Game):
         }
         return Dict(parts), Discrete(len(mask))
 
+    def zero_sum(self) -> bool:
+        return self.env.get_type().utility.name == "ZERO_SUM" and len(self._players) > 1
+
     def reset(self, seed: int) -> Report:
         self._rng.seed(seed)
         game = self.env

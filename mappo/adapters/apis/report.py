@@ -77,6 +77,10 @@ class Game(ABC):
         """What the environment declares for its state, if anything."""
         return attribute(self.env, "state_space")
 
+    def zero_sum(self) -> Any:
+        """True or False, if the environment declares it."""
+        return attribute(self.env, "zero_sum")
+
     @abstractmethod
     def reset(self, seed: int) -> Report: ...
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from mappo.adapters.apis.old_gym import as_gymnasium
+from mappo.adapters.old_gym import as_gymnasium
 from mappo.adapters.values import as_numbers
 
 

@@ -7,12 +7,13 @@ import torch
 from gymnasium.spaces import Dict, MultiBinary
 from torch import Tensor
 
+from mappo.adapters.access import Access, Adapter, access_to
 from mappo.spaces import choices, leaves
 from mappo.spec import EnvSpec, GroupSpec, TimeStep, View
 from mappo.trees import Tree, tree_get
 
 
-class MaskedByObservation:
+class MaskedByObservation(Adapter):
     """A task whose action masks are only in `observation["action_mask"]`, given them as masks."""
 
     def __init__(self, task: Any) -> None:
@@ -20,9 +21,8 @@ class MaskedByObservation:
         self._groups = {k: g for k, g in task.spec.groups.items() if mask_is_only_observed(g)}
         self.spec = spec_with_observed_masks(task.spec)
 
-    @property
-    def reachable(self) -> Any:
-        return self.task
+    def access(self) -> Access:
+        return access_to(self.task)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.task, name)

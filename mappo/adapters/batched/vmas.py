@@ -13,11 +13,12 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
+from mappo.adapters.access import Access, Adapter, DirectAccess
 from mappo.adapters.batched.vmas_resets import Merging, Resets
 from mappo.adapters.batched.vmas_state import where_ended
+from mappo.adapters.signals import never_came, not_a_signal
+from mappo.adapters.space_error import moment
 from mappo.adapters.values import not_finite
-from mappo.adapters.vector.runner import moment
-from mappo.adapters.vector.signals import never_came, not_a_signal
 from mappo.config.keys import EnvConfig
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import auto_groups
@@ -73,7 +74,7 @@ def building_vmas(device: torch.device) -> Iterator[None]:
         yield
 
 
-class VmasEnv:
+class VmasEnv(Adapter):
     def __init__(self, env: Any, config: EnvConfig, merging: Merging) -> None:
         self._env, self._metrics, self._signal_keys = env, config.metrics, config.signals
         self._limit_wins = config.max_steps is not None
@@ -103,9 +104,8 @@ class VmasEnv:
         }
         self._nowhere = torch.zeros(self.num_envs, dtype=torch.bool, device=env.device)
 
-    @property
-    def reachable(self) -> Any:
-        return self._env
+    def access(self) -> Access:
+        return DirectAccess(self, self._env)
 
     def reset(self, seed: int) -> View:
         with self._stream:

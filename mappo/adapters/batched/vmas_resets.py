@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mappo.adapters.batched.vmas_state import MergeError, Snapshot
+from mappo.adapters.batched.vmas_state import MergeError, WorldState
 from mappo.errors import MappoWarning
 from mappo.trees import tree_items
 
@@ -87,7 +87,7 @@ class Resets:
 
 def merge_reset(env: Any, ended: Tensor) -> None:
     """Reset the environments that `ended`, or raise and leave all of them as they were."""
-    before = Snapshot(env)
+    before = WorldState(env)
     env.reset(return_observations=False)
     try:
         before.restore_except(ended)
@@ -104,7 +104,7 @@ def _trial(env: Any) -> None:
     ended = torch.ones(1, dtype=torch.bool, device=env.device)
     for seed in range(TRIALS):
         _play(env, seed)
-        start = Snapshot(env)
+        start = WorldState(env)
         expected = _play(env, seed)
         start.restore()
         merge_reset(env, ~ended)
@@ -113,11 +113,11 @@ def _trial(env: Any) -> None:
         start.restore()
         env.seed(seed)
         env.reset_at(0, return_observations=False)
-        expected = Snapshot(env).values | _play(env, seed)
+        expected = WorldState(env).values | _play(env, seed)
         start.restore()
         env.seed(seed)
         merge_reset(env, ended)
-        found = Snapshot(env).values | _play(env, seed)
+        found = WorldState(env).values | _play(env, seed)
         _compare(expected, found, "a full reset and reset_at disagree on {}")
 
 
@@ -128,7 +128,7 @@ def _play(env: Any, seed: int) -> dict[str, Tensor]:
     for step in range(TRIAL_STEPS):
         for path, value in tree_items(tuple(map(_as_tree, env.step(env.get_random_actions())))):
             results[f"the result {list(path)} of step {step + 1}"] = value
-    return results | {f"the later {path}": x for path, x in Snapshot(env).values.items()}
+    return results | {f"the later {path}": x for path, x in WorldState(env).values.items()}
 
 
 def _as_tree(part: Any) -> Any:
@@ -154,7 +154,7 @@ class CallCounter(TorchFunctionMode):
 
 def _break_even(env: Any) -> int:
     """How many calls of `reset_at` cost as much as a merge. Some full resets loop in Python."""
-    start = Snapshot(env)
+    start = WorldState(env)
     with CallCounter() as one:
         env.reset_at(0, return_observations=False)
     with CallCounter() as full:

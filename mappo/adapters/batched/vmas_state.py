@@ -67,7 +67,7 @@ class Contents:
                 raise MergeError(f"a full reset changes the shape, dtype or device of {path}")
 
 
-class Snapshot:
+class WorldState:
     """A copy of an environment's state, to go back to in all of its batch or in a part."""
 
     @torch.no_grad()

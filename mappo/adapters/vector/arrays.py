@@ -33,7 +33,7 @@ class GroupLayout:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ArrayLayout:
     envs: int
     groups: tuple[GroupLayout, ...]
     state_space: Space | None
@@ -59,7 +59,7 @@ class MemoryMap:
     dtype to be checked for NaN.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ArrayLayout) -> None:
         self.places: dict[Key, Span] = {}
         self.size = 0
         for key, shape, dtype in sorted(_arrays(layout), key=lambda x: (x[0][0], str(x[2]))):
@@ -82,7 +82,7 @@ class MemoryMap:
         }
 
 
-def _arrays(layout: Layout) -> Iterator[tuple[Key, tuple[int, ...], np.dtype]]:
+def _arrays(layout: ArrayLayout) -> Iterator[tuple[Key, tuple[int, ...], np.dtype]]:
     envs, slots, flag = layout.envs, len(layout.agents), np.dtype(bool)
     for section in ("view", "final"):
         yield (section, "flags"), (4, envs, slots), flag

@@ -6,12 +6,14 @@ import pickle
 import warnings
 import weakref
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
 from mappo.adapters.reach import Request
 from mappo.adapters.vector.arrays import MemoryMap
+from mappo.adapters.vector.module_settings import ModuleSettings
 from mappo.adapters.vector.process import (
     START_SECONDS,
     Worker,
@@ -29,14 +31,23 @@ from mappo.system.imports import loaded_files
 GRACE_SECONDS = 5.0  # for an environment that is still at work when the pool is closed
 
 
-class Pool:
+@dataclass(frozen=True)
+class WorkerOptions:
+    count: int
+    timeout: float  # in seconds, for one environment's answer
+    pin: bool
+    modules: ModuleSettings
+
+
+class WorkerPool:
     """Has the methods of one `Shard` that holds every environment.
 
     With `survive`, a worker that dies or hangs is reported, and `build` starts another.
     """
 
-    def __init__(self, recipe: Recipe, workers: int, timeout: float, pin: bool) -> None:
-        self._recipe, self._timeout, self._pin = pickled(recipe), timeout, pin
+    def __init__(self, recipe: Recipe, options: WorkerOptions) -> None:
+        self._recipe, self._options, self._timeout = pickled(recipe), options, options.timeout
+        workers = options.count
         plan, envs = MemoryMap(recipe.layout), recipe.layout.envs
         self._shares = [
             range(envs * i // workers, envs * (i + 1) // workers) for i in range(workers)
@@ -47,7 +58,7 @@ class Pool:
         self.memory = mmap.mmap(self._file.fileno(), plan.size)
         self._at_work = plan.carve(self.memory)["notes", "at_work"]
         self._finalizer = weakref.finalize(
-            self, _stop, self._workers, self._file, timeout, os.getpid()
+            self, _stop, self._workers, self._file, self._timeout, os.getpid()
         )
 
     def build(self, envs: Collection[int], survive: bool) -> Answer:
@@ -96,10 +107,9 @@ class Pool:
         for share in missing:
             self._at_work[share.start] = share.start
             self._workers[share] = worker = Worker(share, self._file, self._at_work)
-            worker.send(
-                "open", (loaded_files(), self._recipe), share, 1 + self._shares.index(share)
-            )
-        if missing and self._pin:
+            recipe, process = (loaded_files(), self._recipe), 1 + self._shares.index(share)
+            worker.send("open", self._options.modules, recipe, share, process)
+        if missing and self._options.pin:
             keep_apart([worker.process.pid for worker in self._workers.values()])
 
     def _send(self, *message: Any, envs: Collection[int] | None = None) -> None:

@@ -15,6 +15,7 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
+from mappo.adapters.vector.module_settings import ModuleSettings
 from mappo.errors import MappoError, RunError, UsageError
 from mappo.system.imports import loaded_files
 
@@ -84,7 +85,7 @@ class Worker:
         shared = " If there can be only one per process, set env.per_process=1."
         return self._lost(
             f"Environment {self.current_env} has hung: no answer in {timeout:g} s. If it is only "
-            f"slow, raise env.timeout_seconds.{shared * (len(self.share) > 1)}"
+            f"slow, raise env.timeout_seconds.{shared if len(self.share) > 1 else ''}"
             f"{self._written_stack()}"
         )
 
@@ -141,13 +142,13 @@ def answers(workers: Iterable[Worker], timeout: float) -> Iterator[tuple[Worker,
                     yield worker, worker.give_up(timeout)
 
 
-def run_apart(function: Callable[[], Any], timeout: float) -> Any:
+def run_apart(function: Callable[[], Any], timeout: float, modules: ModuleSettings) -> Any:
     """Its result, from a process of its own."""
     payload = pickled(function)
     with nameless_file() as memory:
         worker = Worker(range(1), memory)
     try:
-        worker.send("run", loaded_files(), payload)
+        worker.send("run", modules, (loaded_files(), payload))
         _, answer = next(answers([worker], timeout))
     finally:
         worker.kill()

@@ -8,9 +8,10 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
+from mappo.adapters.access import Access, Adapter
+from mappo.adapters.space_error import moment
 from mappo.adapters.values import not_finite, refused
 from mappo.adapters.vector.arrays import OBSERVED, TRUNCATED, Key, MemoryMap, view_rows
-from mappo.adapters.vector.runner import moment
 from mappo.adapters.vector.supervisor import Supervisor
 from mappo.errors import MappoError
 from mappo.spaces import Leaf, leaves, nest
@@ -18,7 +19,7 @@ from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
 from mappo.trees import Tree, path_name, tree_get
 
 
-class PythonEnvs:
+class PythonEnvs(Adapter):
     """The records that it returns are built once. A step only changes the numbers in them."""
 
     def __init__(self, spec: EnvSpec, supervisor: Supervisor, device: torch.device) -> None:
@@ -89,6 +90,9 @@ class PythonEnvs:
             final[unchanged] = view[unchanged]
         self._deliver("final")
         return self._abandoning_step if abandons else self._truncating_step
+
+    def access(self) -> Access:
+        return self.supervisor
 
     def render(self) -> np.ndarray:
         return self.supervisor.render()

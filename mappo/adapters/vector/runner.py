@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from mappo.adapters.apis.report import Game, Report, as_reward
+from mappo.adapters.space_error import moment, no_observation
 from mappo.adapters.values import SpaceError, as_numbers, read_leaf
-from mappo.adapters.vector.arrays import Key, Layout, view_rows
+from mappo.adapters.vector.arrays import ArrayLayout, Key, view_rows
 from mappo.adapters.vector.signals import SignalReader, info_keys
 from mappo.adapters.vector.slots import AgentSlots, GroupArrays
 from mappo.errors import MappoError, RunError, UsageError
@@ -21,7 +22,7 @@ MOST_EMPTY_EPISODES = 100
 class SharedArrays:
     """What the runners of one process share."""
 
-    def __init__(self, layout: Layout, arrays: dict[Key, np.ndarray]) -> None:
+    def __init__(self, layout: ArrayLayout, arrays: dict[Key, np.ndarray]) -> None:
         self.arrays = arrays
         self.groups = [GroupArrays(group, arrays) for group in layout.groups]
         self.view_rows = view_rows(arrays)
@@ -172,8 +173,7 @@ class GameRunner:
                     observed = before[agent]  # its slot still holds its last observation
                     self._warn_of_no_final_observation(agent)
                 elif moves:
-                    cure = "Return one for every agent that acts next."
-                    raise SpaceError("observation", "an agent that acts needs one", "none", cure)
+                    raise no_observation()
             except SpaceError as error:
                 raise self._error(error, f"agent {agent!r}") from None
             self._live[column] = True
@@ -223,10 +223,6 @@ class GameRunner:
 
     def _moment(self) -> str:
         return moment(self._steps, self._index)
-
-
-def moment(step: int, index: int) -> str:
-    return f"{f'step {step}' if step else 'the reset (step 0)'} of environment {index}"
 
 
 def _metric(report: Report, key: str) -> float:

@@ -8,20 +8,23 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from mappo.adapters.apis.report import Game
-from mappo.adapters.factory import Factory
-from mappo.adapters.reach import Request, repeat
-from mappo.adapters.vector.arrays import Layout, MemoryMap
+from mappo.adapters.factory import Factory, close_env
+from mappo.adapters.reach import Request, games_within, repeat
+from mappo.adapters.signals import never_came
+from mappo.adapters.vector.arrays import ArrayLayout, MemoryMap
 from mappo.adapters.vector.indices import Indices
 from mappo.adapters.vector.restarts import Crash
 from mappo.adapters.vector.runner import GameRunner, SharedArrays
-from mappo.adapters.vector.signals import PATIENCE, never_came
+from mappo.adapters.vector.signals import PATIENCE
 from mappo.errors import MappoError, UsageError
 
 IDLE = -1  # in the place of an environment's index
+_STEPPED_BY: "WeakValueDictionary[int, Shard]" = WeakValueDictionary()  # by each open game's id
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Recipe:
 
     factory: Factory
     as_game: Callable[[Any], Game]
-    layout: Layout
+    layout: ArrayLayout
     indices: Indices
     max_steps: int | None
     render: bool
@@ -60,6 +63,7 @@ class Shard:
         self._shared = SharedArrays(recipe.layout, MemoryMap(recipe.layout).carve(memory))
         self._at_work = self._shared.arrays["notes", "at_work"][share.start :]
         self._envs: dict[int, Any] = {}
+        self._games: dict[int, list[Any]] = {}  # each environment, and those that it wraps
         self._runners: dict[int, GameRunner] = {}
         self._steps, self._in_first_episode = 0, set(share)
         self._calls = self._thread = 0
@@ -149,11 +153,15 @@ class Shard:
                     "only one, set env.per_process=1."
                 )
             raise
-        if any(env is other for other in self._envs.values()):
+        games = games_within(env)
+        if used := [game for game in games if id(game) in _STEPPED_BY]:
             raise UsageError(
-                "The environment's factory returned the same object twice. "
-                "Make a new environment on each call."
+                "The environment's factory returned the same object twice: one "
+                f"{type(used[0]).__name__} would be stepped for several environments. Make a new "
+                "environment on each call, also inside any wrapper."
             )
+        self._games[index] = games
+        _STEPPED_BY.update(dict.fromkeys(map(id, games), self))
         self._envs[index] = env
         self._runners[index] = GameRunner(
             recipe.as_game(env), index, self._shared, recipe.max_steps
@@ -170,6 +178,8 @@ class Shard:
 
     def _close(self, index: int) -> None:
         self._runners.pop(index, None)
+        for game in self._games.pop(index, ()):
+            del _STEPPED_BY[id(game)]
         close_env(self._envs.pop(index, None))
 
     def _miss_signals(self) -> None:
@@ -190,8 +200,3 @@ class Shard:
 def env_seed(seed: int, index: int) -> int:
     """A seed that differs for each environment of a run, and fits a C int."""
     return (random.Random(int(seed)).getrandbits(31) + index * 1_327_217_885) % 2**31
-
-
-def close_env(env: Any) -> None:
-    if callable(getattr(env, "close", None)):
-        env.close()

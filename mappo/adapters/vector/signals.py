@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mappo.adapters.apis.report import Game, Report
+from mappo.adapters.signals import not_a_signal
 from mappo.adapters.values import SpaceError, as_numbers, not_finite
 
 PATIENCE = 100  # steps without a key, after which the user is told even if no episode has ended
@@ -83,17 +84,6 @@ def as_signal(value: Any, name: str) -> float:
     return value
 
 
-def not_a_signal(name: str, got: str) -> SpaceError:
-    cure = "Give each number a key of its own, or take this key out of env.signals."
-    return SpaceError(name, "a signal is one number per agent", got, cure)
-
-
 def info_keys(report: Report) -> set[Any]:
     own = (key for info in report.infos.values() if isinstance(info, Mapping) for key in info)
     return {*own, *(key for key, x in report.common.items() if not isinstance(x, Mapping))}
-
-
-def never_came(key: str, source: str, known: Iterable[Any]) -> str:
-    names = sorted(map(repr, known))
-    others = f"The keys there are {', '.join(names[:20])}." if names else "There are no keys there."
-    return f"env.signals: {key!r} has not come in {source}, and is 0 until it does. {others}"

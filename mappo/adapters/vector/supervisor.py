@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mappo.adapters.access import not_one_each
 from mappo.adapters.reach import Request
 from mappo.adapters.vector.arrays import MemoryMap
-from mappo.adapters.vector.pool import Pool
+from mappo.adapters.vector.pool import WorkerOptions, WorkerPool
 from mappo.adapters.vector.restarts import Crash, CutEpisodes, Restarts
 from mappo.adapters.vector.shard import Answer, Recipe, Shard
 from mappo.adapters.vector.watchdog import watch
@@ -20,24 +21,22 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0  # seconds, between attempts to rebuild
 
 
 class Supervisor:
-    """`reset` and `step` fill `memory`, as its `layout` says."""
+    """`reset` and `step` fill `memory`, as its `layout` says. It is also their `Access`."""
 
-    def __init__(
-        self, recipe: Recipe, workers: int, timeout: float, pin: bool, restarts: Restarts
-    ) -> None:
+    def __init__(self, recipe: Recipe, workers: WorkerOptions, restarts: Restarts) -> None:
         self.layout, self._indices, self._restarts = recipe.layout, recipe.indices, restarts
-        self.history: Sequence[Request] = ()  # what a new environment must be told
+        self._history: Sequence[Request] = ()  # what a new environment must be told
         self._new = True
         self.warned: set[str] = set()
         self._all, plan = range(recipe.layout.envs), MemoryMap(recipe.layout)
-        self._shards: Pool | Shard
-        if workers:
-            self._shards, self._closed = Pool(recipe, workers, timeout, pin), None
+        self._shards: WorkerPool | Shard
+        if workers.count:
+            self._shards, self._closed = WorkerPool(recipe, workers), None
             self.memory = np.frombuffer(self._shards.memory, np.uint8)
         else:
             self.memory = np.zeros(plan.size, np.uint8)
             self._shards = Shard(recipe, self._all, self.memory)
-            self._closed = watch(self._shards, timeout)
+            self._closed = watch(self._shards, workers.timeout)
         self._cuts = CutEpisodes(plan.carve(self.memory))
         self._seeds = random.Random(0)  # for the episodes of rebuilt environments
 
@@ -46,7 +45,7 @@ class Supervisor:
         self._shards.build(self._all, survive=False)
 
     def reset(self, seed: int) -> None:
-        history, self._new = self.history if self._new else (), False
+        history, self._new = self._history if self._new else (), False
         self._seeds.seed(f"restarts {seed}")
         self._take(self._shards.reset(seed, self._all, history, self._ready_for_a_crash()))
         self._cuts.pending.clear()
@@ -58,7 +57,7 @@ class Supervisor:
             self._cuts.write_step()
         return abandons
 
-    def reach(self, request: Request) -> tuple[Any, ...]:
+    def carry_out(self, request: Request) -> tuple[Any, ...]:
         """Each environment's result. A worker that dies over it is replaced, and asked again."""
         results: dict[int, Any] = {}
         while missing := [index for index in self._all if index not in results]:
@@ -66,6 +65,15 @@ class Supervisor:
             lost = self._take(answer)
             results = {k: x for k, x in (results | answer.results).items() if k not in lost}
         return tuple(results[index] for index in self._all)
+
+    def values_for(self, name: str, values: Sequence[Any]) -> tuple[Any, ...]:
+        if len(values) != (envs := len(self._all)):
+            raise not_one_each(name, len(values), envs, f"there are {envs}")
+        return tuple(values)
+
+    def follow(self, history: Sequence[Request], seed: int) -> None:
+        """They are repeated at the first reset, and on each environment that is rebuilt."""
+        self._history = history
 
     def render(self) -> np.ndarray:
         return self._shards.render()
@@ -112,7 +120,7 @@ class Supervisor:
             answer = self._shards.build(lost, survive)
             if not answer.crashes:
                 answer = self._shards.reset(
-                    self._seeds.getrandbits(31), lost, self.history, survive
+                    self._seeds.getrandbits(31), lost, self._history, survive
                 )
                 rebuilt, lost = rebuilt | lost, set()
             self.warn(answer.warnings)

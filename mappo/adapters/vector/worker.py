@@ -20,12 +20,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from mappo.adapters.vector.module_settings import ModuleSettings, SettingsImporter
 from mappo.adapters.vector.shard import Answer, Shard, env_seed
 from mappo.errors import MappoError, UsageError
 from mappo.system.imports import load_file
 from mappo.system.signals import STOPPING
 
 Sent = tuple[dict[str, Path], bytes]  # the modules that were loaded from files, and a pickle
+_SETTINGS = SettingsImporter()
 
 
 def main(connection_fd: int, memory_fd: int, lifeline_fd: int, stack_fd: int) -> None:
@@ -70,10 +72,12 @@ class Commands:
     def culprit(self) -> int:
         return self._shard.culprit if self._shard else self._share.start
 
-    def run(self, files: dict[str, Path], function: bytes) -> bytes:
-        return cloudpickle.dumps(_load((files, function))())
+    def run(self, modules: ModuleSettings, function: Sent) -> bytes:
+        _SETTINGS.expect(modules)
+        return cloudpickle.dumps(_load(function)())
 
-    def open(self, recipe: Sent, share: range, process: int) -> Answer:
+    def open(self, modules: ModuleSettings, recipe: Sent, share: range, process: int) -> Answer:
+        _SETTINGS.expect(modules)
         _seed_globals(share.start)  # for constructors that draw
         self._share = share
         self._shard = Shard(_load(recipe), share, mmap.mmap(self._memory_fd, 0), process)
@@ -148,4 +152,5 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in self._files:
             module = load_file(self._files[module]).__name__
+            _SETTINGS.apply(module)  # a file need not have come through the import system
         return super().find_class(module, name)

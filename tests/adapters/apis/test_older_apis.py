@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from mappo.adapters.apis.old_gym import as_gymnasium
+from mappo.adapters.old_gym import as_gymnasium
 from mappo.errors import UsageError
 from tests.adapters.apis.habits import Crew, Wages, box, returned
 from tests.adapters.playing import opened, row, run, source_of

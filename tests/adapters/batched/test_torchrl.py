@@ -52,7 +52,7 @@ def test_logged_returns_are_those_of_a_plain_loop(name, kwargs, nodes, monkeypat
     monkeypatch.setattr(TorchRLEnv, "reset", lambda x, seed: seeds.append(seed) or reset(x, seed))
     keys = "rollout.envs=2", "rollout.length=32", "ppo.epochs=1", "replay=off", "groups=separate"
     trainer = default_trainer(name, *keys, {"env.kwargs": kwargs})
-    env, taken = trainer.loop.env.reachable, []
+    env, taken = trainer.loop.env._env, []
     step = env.step
 
     def noting(data):

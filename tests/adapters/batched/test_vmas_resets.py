@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from mappo.adapters.batched.vmas_state import Snapshot
+from mappo.adapters.batched.vmas_state import WorldState
 from mappo.errors import MappoWarning
 from mappo.trees import tree_map
 from tests.adapters.playing import opened, play, same, source_of
@@ -49,7 +49,7 @@ def test_a_merged_reset_restarts_what_ended_and_touches_nothing_else(name, kwarg
     assert torch.equal(end(merged, HALF, actions).view.first, HALF)
     untouched.step(actions)
 
-    ours, theirs = (Snapshot(batch._env).values.values() for batch in (merged, untouched))
+    ours, theirs = (WorldState(batch._env).values.values() for batch in (merged, untouched))
     for a, b in zip(ours, theirs, strict=True):
         rows = ~HALF if a.shape[:1] == HALF.shape else ...
         assert torch.equal(a[rows], b[rows])

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
-from mappo.adapters import source as source_module
+from mappo.adapters.sources import python as source_module
 from mappo.errors import RunError, UsageError
 from tests.adapters import small_envs as envs
 from tests.adapters.playing import opened, play, row, run, same, source_of

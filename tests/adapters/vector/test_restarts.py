@@ -93,11 +93,11 @@ def test_a_worker_that_died_between_steps_is_found_by_a_request_and_told_all():
     with opened(2, restarts=1) as batch:
         play(batch, 2)
         supervisor = batch.supervisor
-        supervisor.history = [Request("set_attr", "level", (10, 20, 30, 40))]
-        supervisor.reach(*supervisor.history)
-        os.kill(supervisor.reach(Request("get_attr", "pid"))[3], signal.SIGKILL)
+        supervisor.follow(history := [Request("set_attr", "level", (10, 20, 30, 40))], 0)
+        supervisor.carry_out(*history)
+        os.kill(supervisor.carry_out(Request("get_attr", "pid"))[3], signal.SIGKILL)
         with pytest.warns(MappoWarning, match="environments 2 to 3.*SIGKILL"):
-            assert supervisor.reach(Request("call", "raise_level")) == (11, 21, 31, 41)
+            assert supervisor.carry_out(Request("call", "raise_level")) == (11, 21, 31, 41)
         step = batch.step({"a": torch.zeros(4, 2).long()})
         assert step.abandoned.tolist() == [False, False, True, True]
         assert seen(step.final)[2:] == [[2, 0], [2, 0]]

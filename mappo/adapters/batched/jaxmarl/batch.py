@@ -12,15 +12,16 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from mappo.adapters.batched.jaxmarl.episode import Episode, Rules
+from mappo.adapters.access import Access, Adapter, NoAccess
+from mappo.adapters.batched.jaxmarl.episode import Episode, EpisodeRules
 from mappo.spec import TimeStep, View
 from mappo.trees import Tree, tree_map
 
 
-class Compiled:
+class JittedRules:
     """The rules for a batch. JAX compiles each function once for each number of environments."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: EpisodeRules) -> None:
         self.spec = rules.spec
         self.start, self.step = for_a_batch(rules.start), for_a_batch(rules.step)
 
@@ -46,16 +47,14 @@ def _choose(ended: Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(ended, a, b), new, old)
 
 
-class JaxBatch:
+class JaxBatch(Adapter):
     """Each environment keeps a spare start, which it takes when its episode ends.
 
     A compiled function can only reset all environments, and JaxMARL's own `step` does so on every
     step. Here new starts are drawn only when an environment that has used its spare needs another.
     """
 
-    fits_cuda_graph = False
-
-    def __init__(self, compiled: Compiled, envs: int, place: Any, device: torch.device) -> None:
+    def __init__(self, compiled: JittedRules, envs: int, place: Any, device: torch.device) -> None:
         self.spec, self.num_envs = compiled.spec, envs
         self._compiled, self._place, self._device = compiled, place, device
         self._host = device if place.platform != "cpu" else torch.device("cpu")  # `place` in torch
@@ -77,6 +76,13 @@ class JaxBatch:
             final = step.view if truncated.any() else None
             step = replace(step, view=self._restart(ended, step.view), final=final)
         return self._tensors(step)
+
+    def access(self) -> Access:
+        return NoAccess(
+            "trainer.envs cannot reach a JaxMARL environment, since JAX compiles its settings "
+            "into the step and would not see a change. To change one, start a new run with "
+            "other env.kwargs and init_from=RUN. To read its infos, set env.metrics."
+        )
 
     def close(self) -> None:
         """JAX frees its arrays by itself."""

@@ -34,7 +34,7 @@ class Episode(NamedTuple):
     age: Array  # in steps
 
 
-class Rules:
+class EpisodeRules:
     def __init__(self, game: JaxGame, spec: EnvSpec, config: EnvConfig) -> None:
         self.game, self.spec, self._config = game, spec, config
         # JAX sorts a plain dict, and keeps the order of this kind.

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from mappo.adapters.batched.jaxmarl.games import JaxGame
-from mappo.adapters.missed_masks import UNREAD, mask_members, sounds_like_a_mask
+from mappo.adapters.mask_names import UNREAD, mask_members, sounds_like_a_mask
 from mappo.errors import UsageError
 from mappo.groups import auto_groups
 from mappo.spaces import choices, leaves

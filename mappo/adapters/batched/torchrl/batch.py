@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mappo.adapters.access import Access, Adapter, DirectAccess
 from mappo.adapters.batched.torchrl.entries import Key
 from mappo.adapters.batched.torchrl.layout import Group, find_layout
 from mappo.adapters.batched.vmas import RandomStream
 from mappo.adapters.factory import Factory
-from mappo.adapters.missed_masks import UNREAD
+from mappo.adapters.mask_names import UNREAD
 from mappo.config.keys import EnvConfig
 from mappo.errors import UsageError, listing
 from mappo.spec import EnvSpec, Outcome, Slots, TimeStep, View
@@ -37,9 +38,7 @@ def in_series(factory: Factory, num_envs: int, device: torch.device) -> Any:
     return SerialEnv(num_envs, factory.build, device=device)
 
 
-class TorchRLEnv:
-    fits_cuda_graph = False
-
+class TorchRLEnv(Adapter):
     def __init__(self, env: Any, config: EnvConfig, device: torch.device) -> None:
         if len(env.batch_size) != 1:
             raise UsageError(
@@ -55,10 +54,12 @@ class TorchRLEnv:
         self.num_envs: int = env.batch_size[0]
         groups = {name: group.spec for name, group in layout.groups.items()}
         self.spec = EnvSpec(groups, layout.state.space if layout.state else None)
-        self.readings = [
-            f"No agent sees {listing(layout.unused)}. An agent sees its group's entries, and the "
-            "critic also 'state'; move others there with a RenameTransform."
-        ] * bool(layout.unused)
+        self.readings: list[str] = []
+        if layout.unused:
+            self.readings.append(
+                f"No agent sees {listing(layout.unused)}. An agent sees its group's entries, and "
+                "the critic also 'state'; move others there with a RenameTransform."
+            )
         self.doubts = [
             f"The entry {key} looks like an action mask, {UNREAD} To obey it, move it to "
             f"{(*group.node, 'action_mask')} with a RenameTransform."
@@ -69,9 +70,8 @@ class TorchRLEnv:
             for key in getattr(config, setting):
                 self._check_reported(setting, key)
 
-    @property
-    def reachable(self) -> Any:
-        return self._env
+    def access(self) -> Access:
+        return DirectAccess(self, self._env)
 
     def reset(self, seed: int) -> View:
         self._streams = OwnStreams(seed)

@@ -6,7 +6,7 @@ from typing import Any
 
 from mappo.adapters.batched.observed_masks import mask_is_only_observed
 from mappo.adapters.batched.torchrl.entries import Entries, Key, specs_by_key
-from mappo.adapters.missed_masks import sounds_like_a_mask
+from mappo.adapters.mask_names import sounds_like_a_mask
 from mappo.errors import UsageError
 from mappo.groups import stem
 from mappo.spaces import choices
@@ -28,14 +28,14 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Layout:
+class EntryLayout:
     groups: dict[str, Group]
     state: Entries | None
     keys: frozenset[Key]  # all that a step returns
     unused: list[Key]  # observations that no agent is given
 
 
-def find_layout(env: Any) -> Layout:
+def find_layout(env: Any) -> EntryLayout:
     observations, actions, rewards, dones = (
         specs_by_key(getattr(env, f"full_{kind}_spec"))
         for kind in ("observation", "action", "reward", "done")
@@ -51,7 +51,7 @@ def find_layout(env: Any) -> Layout:
     used = {key for group in groups.values() for key in group.observation.specs} | set(state)
     unused = [key for key in observations if key not in used and _NOT_OBSERVED.isdisjoint(key)]
     keys = frozenset([*observations, *rewards, *dones])
-    return Layout(groups, Entries.of(state, 1, axes=1) if state else None, keys, unused)
+    return EntryLayout(groups, Entries.of(state, 1, axes=1) if state else None, keys, unused)
 
 
 def _group(

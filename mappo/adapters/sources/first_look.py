@@ -3,24 +3,23 @@
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mappo.adapters.apis.configured import Settings
+from mappo.adapters.apis.configured import GameMaker, Settings
 from mappo.adapters.apis.detect import detect
-from mappo.adapters.apis.report import Game
-from mappo.adapters.batched.bridges import stop_if_own_batching
 from mappo.adapters.batched.tasks import is_task
 from mappo.adapters.batched.torchrl.batch import is_torchrl
 from mappo.adapters.batched.vmas import is_vmas
-from mappo.adapters.factory import Factory, Identity
-from mappo.adapters.probe import ProbeResult, probe
+from mappo.adapters.checks.survey import GameFacts, survey
+from mappo.adapters.checks.wrapper_state import WrapperStates
+from mappo.adapters.factory import Factory, Identity, close_env
+from mappo.adapters.sources.bridges import stop_if_own_batching
 from mappo.adapters.varying import Capacities
 from mappo.adapters.vector.indices import take_indices
+from mappo.adapters.vector.module_settings import ModuleSettings
 from mappo.adapters.vector.process import START_SECONDS, WorkerFailure, run_apart
 from mappo.adapters.vector.restarts import Crash, Restarts
-from mappo.adapters.vector.shard import close_env
 from mappo.config.keys import EnvConfig
 from mappo.errors import MappoWarning, UsageError
 from mappo.system.global_streams import OwnStreams
@@ -28,21 +27,18 @@ from mappo.system.ranks import Ranks
 
 RETRIES = 2  # an environment that keeps failing in its first steps is broken, not unlucky
 
-
-@dataclass(frozen=True)
-class FirstLook:
-    as_game: Callable[[Any], Game]
-    api: str  # in words
-    findings: ProbeResult
+FirstLook = tuple[GameMaker, GameFacts]
 
 
-def first_look(factory: Factory, config: EnvConfig, apart: bool, restarts: Restarts) -> FirstLook:
-    """With `apart`, in a process of its own, where a crash costs one of the `restarts`."""
+def first_look(
+    factory: Factory, config: EnvConfig, restarts: Restarts, apart: ModuleSettings | None
+) -> FirstLook:
+    """With `apart`, in a process that has those settings, where a crash costs a restart."""
     ranks = Ranks.current()
     indices = take_indices(1, 0, ranks.rank, ranks.size, training=False)
     look = partial(_look, factory, config, indices.of(0, 0))
     try:
-        return _look_apart(look, config, restarts) if apart else look(0)
+        return look(0) if apart is None else _look_apart(look, config, restarts, apart)
     finally:
         indices.release()
 
@@ -58,9 +54,9 @@ def _look(factory: Factory, config: EnvConfig, identity: Identity, seed: int) ->
                     "parameter. Give it (num_envs, device) and pass both on."
                 )
             as_game = detect(env, Settings.of(config))
-            game = as_game(env)
-            most = Capacities(config.max_items, config.max_edges)
-            findings = probe(game, config.capacity, config.late_masks, most)
+            wrappers, game = WrapperStates(env), as_game(env)
+            facts = survey(game, config)
+            wrappers.refuse_running_statistics(game, Capacities(config.max_items, config.max_edges))
         finally:
             close_env(env)
     if "libsumo" in sys.modules and config.per_process != 1:
@@ -69,16 +65,18 @@ def _look(factory: Factory, config: EnvConfig, identity: Identity, seed: int) ->
             "each other's traffic. If this one uses libsumo, set env.per_process=1."
         )
         warnings.warn(message, MappoWarning, stacklevel=1)
-    return FirstLook(as_game, game.api, findings)
+    return as_game, facts
 
 
 def _look_apart(
-    look: Callable[[int], FirstLook], config: EnvConfig, restarts: Restarts
+    look: Callable[[int], FirstLook], config: EnvConfig, restarts: Restarts, modules: ModuleSettings
 ) -> FirstLook:
     attempt, patience = 0, START_SECONDS + 5 * config.timeout_seconds
     while True:
         try:
-            found, caught = run_apart(partial(_with_warnings, partial(look, attempt)), patience)
+            found, caught = run_apart(
+                partial(_with_warnings, partial(look, attempt)), patience, modules
+            )
             break
         except WorkerFailure as failure:
             if (attempt := attempt + 1) > RETRIES:

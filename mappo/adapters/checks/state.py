@@ -1,15 +1,15 @@
 """Whether an environment has a global state, and its space."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Tuple
 
-from mappo.adapters.apis.old_gym import as_gymnasium
+from mappo.adapters.apis.observed import inferred_space
 from mappo.adapters.apis.report import Game
+from mappo.adapters.old_gym import as_gymnasium
 from mappo.adapters.values import SpaceError, as_numbers, read_leaf
 from mappo.adapters.varying import Capacities, TooMany, padded_space
 from mappo.errors import UsageError
@@ -52,21 +52,3 @@ def _fits(space: Any, state: Any) -> bool:
     except (SpaceError, UsageError):  # the latter if it is no space, or has no fixed size
         return False
     return True
-
-
-def inferred_space(state: Any) -> Space | None:
-    """A space of the same shapes with no bounds, or None if it holds more than numbers."""
-    array = as_numbers(state)
-    if array is not None:
-        if array.dtype == np.uint8:
-            return Box(0, 255, array.shape, np.uint8)
-        return Box(-np.inf, np.inf, array.shape, np.float32) if array.size else None
-    if not isinstance(state, Mapping | tuple | list) or not state:
-        return None
-    values = state.values() if isinstance(state, Mapping) else state
-    parts = [space for space in map(inferred_space, values) if space is not None]
-    if len(parts) < len(state):
-        return None
-    return (
-        Dict(dict(zip(state, parts, strict=True))) if isinstance(state, Mapping) else Tuple(parts)
-    )

@@ -6,39 +6,20 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
 
 from mappo.adapters.apis.configured import ConfiguredGame
 from mappo.adapters.apis.declared import attribute
 from mappo.adapters.apis.lookup import Lookup
 from mappo.adapters.apis.observed import keys_in
 from mappo.adapters.apis.report import Report
+from mappo.adapters.mask_names import MASK_KEY, UNREAD, mask_members, sounds_like_a_mask
 from mappo.adapters.masks import MaskReader
 from mappo.adapters.values import SpaceError, as_numbers
 
-UNREAD = "but is not read, so illegal actions may be chosen."
 FEW = 4  # agents that are looked at, from each end of those who move
-_MASK_KEY = re.compile(r"mask|avail|legal|(?<!in)valid|allowed|feasible|permitted", re.IGNORECASE)
-# These mark other things, and may have as many entries as there are actions by chance.
-_OTHER_MASK = re.compile(
-    r"(alive|visib|entit|neighbou?r|enem|all(y|ies)|pad|attention|obs)[a-z]*_?mask", re.IGNORECASE
-)
 _SURE_MASK = re.compile(r"actions?_?mask", re.IGNORECASE)
-# Only names that sound like a question, since these methods are called.
-_MASK_METHOD = re.compile(
-    r"(get_|compute_)?((avail|available|legal|valid|allowed|feasible|permitted)_(agent_)?"
-    r"(action|move)s?(_masks?)?|(actions?_)?masks?(_fn)?)"
-)
 _STATE_KEY = re.compile(r"((global|world|env|central)_?)?state|(shared?|global)_obs\w*")
-
-
-def sounds_like_a_mask(key: str) -> bool:
-    return bool(_MASK_KEY.search(key)) and not _OTHER_MASK.search(key)
-
-
-def mask_members(env: Any) -> list[str]:
-    """The methods and attributes whose names sound like an action mask."""
-    names = [*dir(env), *dir(getattr(env, "unwrapped", env))]
-    return [name for name in names if _MASK_METHOD.fullmatch(name)]
 
 
 def unread_masks(game: ConfiguredGame, report: Report) -> dict[str, str]:
@@ -58,7 +39,8 @@ def unread_masks(game: ConfiguredGame, report: Report) -> dict[str, str]:
 
 
 def _doubt(game: ConfiguredGame, report: Report, agent: Any, name: str) -> str | None:
-    reader, value = MaskReader(game.spaces(agent)[1]), None
+    observation_space, action_space = game.spaces(agent)
+    reader, value = MaskReader(action_space), None
     with suppress(Exception):  # it may need other arguments, or be a stub
         value = Lookup(game, name).masks(report, [agent])[agent] if reader.width else None
     if value is None:
@@ -70,6 +52,8 @@ def _doubt(game: ConfiguredGame, report: Report, agent: Any, name: str) -> str |
         return f"looks like an action mask, {UNREAD} Set env.mask_key={name} to obey it."
     is_attribute = value is attribute(game.env, name)
     value = list(value) if isinstance(value, Set) else value
+    if isinstance(keys_in(observation_space).get(name), Box | MultiBinary | MultiDiscrete):
+        return None  # the legal actions vary in number, so an entry of one size cannot list them
     # An attribute that lists every action is taken for a constant.
     if _lists_actions(reader, value) and not (is_attribute and len(value) == reader.width):
         return f"seems to list the legal actions, {UNREAD} {cure}"
@@ -113,7 +97,7 @@ def _walk(value: Any, prefix: str, place: str, depth: int = 3) -> Iterator[tuple
     for key, part in value.items() if isinstance(value, Mapping) and depth else ():
         if isinstance(key, str) and not key.startswith("__"):
             yield prefix + key, f"{place}[{key!r}]", part
-            if not _MASK_KEY.search(key):
+            if not MASK_KEY.search(key):
                 yield from _walk(part, f"{prefix}{key}.", f"{place}[{key!r}]", depth - 1)
 
 
@@ -145,7 +129,9 @@ def _lists_actions(reader: MaskReader, value: Any) -> bool:
     if numbers is None or numbers.ndim != 1 or numbers.dtype.kind not in "iu":
         return False
     is_set = 0 < len(numbers) == len(set(numbers.tolist()))
-    return len(reader.sizes) == 1 and is_set and 0 <= numbers.min() <= numbers.max() < reader.width
+    if len(reader.sizes) != 1 or not is_set or numbers.min() < 0:
+        return False
+    return min(2, reader.width - 1) <= numbers.max() < reader.width  # 0 and 1 alone are flags
 
 
 def _is_array(value: Any) -> bool:

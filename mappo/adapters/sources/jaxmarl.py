@@ -1,7 +1,7 @@
 """A JaxMARL environment as an `EnvSource`. One object serves every batch, as it holds no state."""
 
 import inspect
-from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -10,24 +10,27 @@ import numpy as np
 import torch
 from jaxmarl.environments import MultiAgentEnv
 
-from mappo.adapters.batched.jaxmarl.batch import Compiled, JaxBatch
-from mappo.adapters.batched.jaxmarl.episode import Rules
+from mappo.adapters.batched.jaxmarl.batch import JaxBatch, JittedRules
+from mappo.adapters.batched.jaxmarl.episode import EpisodeRules
 from mappo.adapters.batched.jaxmarl.games import JaxGame, as_game
 from mappo.adapters.batched.jaxmarl.spec import KEY, find_spec, unread_masks
 from mappo.adapters.batched.observed_masks import spec_with_observed_masks, with_observed_masks
-from mappo.adapters.batched.tasks import refuse_python_keys
+from mappo.adapters.batched.tasks import play_batch
+from mappo.adapters.checks.traces import is_zero_sum
+from mappo.adapters.probe import Play, Trace
+from mappo.adapters.sources.declarations import EnvSource, refuse_python_keys
+from mappo.adapters.vector.restarts import Restarts
 from mappo.config.keys import EnvConfig
 from mappo.errors import UsageError
 from mappo.spaces import leaves, nest
 from mappo.spec import GroupSpec
 from mappo.trees import Tree
 
+PROBE_ENVS = 4
 
-class JaxSource:
-    batched = True
-    zero_sum = False  # no step is played beforehand
-    state_repeats = False
-    episode_limit: int | None = None
+
+class JaxSource(EnvSource):
+    batched = can_save = True
 
     def __init__(self, env: Any, name: str, config: EnvConfig, device: torch.device) -> None:
         refuse_python_keys(config, name)
@@ -38,20 +41,22 @@ class JaxSource:
         self.api = "JaxMARL" if device.type == "cpu" else f"JaxMARL, on the {self._place.platform}"
         self._own_spec, self.turn_based = find_spec(self._game), self._game.turn_based
         self.spec = spec_with_observed_masks(self._own_spec)
-        self.doubts: Sequence[str] = unread_masks(env, self.spec)
-        self.readings: Sequence[str] = ()
+        self.doubts, self.restarts = unread_masks(env, self.spec), Restarts(0)
+        # No step is played beforehand, since that would compile the game once more.
+        self.zero_sum = is_zero_sum(Trace(), getattr(env, "zero_sum", None))
         unstated = config.max_steps is None and config.time_limit != "terminal"
         if unstated and self._game.guesses_time_limit:
             self.readings = [_time_limit_reading(self._game)]
-        self._compiled: dict[bool, Compiled] = {}  # with the world state, and without
+        self._compiled: dict[bool, JittedRules] = {}  # with the world state, and without
 
         # Tracing a step finds what is wrong with it, and costs far less than compiling it.
-        rules = Rules(self._game, self._own_spec, config)
+        rules = EpisodeRules(self._game, self._own_spec, config)
         actions = {key: _action_shapes(group) for key, group in self.spec.groups.items()}
         jax.eval_shape(lambda key, x: rules.step(rules.start(key)[0], x), KEY, actions)
 
-    def auto_workers(self, envs: int) -> int:
-        return 0
+    def play(self) -> Play:
+        with closing(self.open(PROBE_ENVS, 0, state=True)) as env:
+            yield from play_batch(env, self._device, self._name)
 
     def open(
         self, envs: int, workers: int, state: bool, render: bool = False, pin_workers: bool = True
@@ -62,7 +67,7 @@ class JaxSource:
             )
         if state not in self._compiled:
             spec = self._own_spec if state else replace(self._own_spec, state_space=None)
-            self._compiled[state] = Compiled(Rules(self._game, spec, self._config))
+            self._compiled[state] = JittedRules(EpisodeRules(self._game, spec, self._config))
         return with_observed_masks(JaxBatch(self._compiled[state], envs, self._place, self._device))
 
 

@@ -1,0 +1,1 @@
+"""What the probe of an environment shows: its spec, its kind of game, and what looks wrong."""

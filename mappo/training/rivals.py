@@ -1,0 +1,58 @@
+"""`env.reward=team` makes one team of all agents only as long as none of them are opponents."""
+
+import torch
+
+from mappo.algorithm.rollout import Rollout
+from mappo.errors import UsageError
+from mappo.groups import as_globs
+from mappo.spec import EnvSpec
+from mappo.system.ranks import Ranks
+
+WATCHED_UPDATES = 100
+DEVIATIONS = 5  # by which conflicts must outnumber agreements, so that chance is ruled out
+MOST_AGENTS = 64  # that are compared in pairs, spread evenly over the slots
+
+
+def refuse_one_team(spec: EnvSpec, evidence: str) -> UsageError:
+    globs = as_globs(spec)
+    if len(globs) == 1:
+        (group,) = spec.groups.values()
+        globs = {"one": [str(group.agents[0]), "..."], "other": [str(group.agents[-1]), "..."]}
+    sides = ", ".join(f"{name}: [{', '.join(patterns)}]" for name, patterns in globs.items())
+    return UsageError(
+        f"env.reward=team would pay opponents the same reward: {evidence}. Name the teams, as in "
+        f"'env.teams={{{sides}}}'. If all are meant to share, say so with "
+        "'env.teams={all: [\"*\"]}'."
+    )
+
+
+class RivalCheck:
+    """Two agents are opponents if one loses when the other gains, far more often than not.
+
+    A gain is a reward above zero and above the one before, so a steady cost or wage is neither.
+    """
+
+    def __init__(self, spec: EnvSpec, ranks: Ranks) -> None:
+        self._spec, self._ranks, self._updates = spec, ranks, 0
+        agents = [agent for group in spec.groups.values() for agent in group.agents]
+        self._stride = -(-len(agents) // MOST_AGENTS)
+        self._agents = agents[:: self._stride]
+        self._counts = torch.zeros(2, len(self._agents), len(self._agents), dtype=torch.float64)
+
+    def watch(self, rollout: Rollout) -> None:
+        """Before the update, and before any shaping."""
+        self._updates += 1
+        if self._updates > WATCHED_UPDATES:
+            return
+        rewards = torch.cat([rollout.outcomes[name].reward for name in self._spec.groups], 2)
+        rewards = rewards[..., :: self._stride]  # [T, B, agents]
+        before = torch.where(rollout.done[:-1, :, None], 0, rewards[:-1])
+        sign = rewards[1:].sign()
+        moves = torch.where(sign == (rewards[1:] - before).sign(), sign, 0).flatten(0, 1).double()
+        counts = torch.stack([-moves.T @ moves, moves.abs().T @ moves.abs()])
+        self._counts += self._ranks.sum(counts).cpu()
+        excess, both = self._counts  # conflicts less agreements, and the two together
+        opposed = (excess > DEVIATIONS * both.sqrt()) & (excess > both / 3)
+        for one, other in opposed.nonzero()[:1].tolist():
+            names = f"{self._agents[one]!r} and {self._agents[other]!r}"
+            raise refuse_one_team(self._spec, f"of {names}, one loses when the other gains")
