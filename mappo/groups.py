@@ -133,14 +133,8 @@ def _matching(agent: str, globs: Mapping[str, list[str]], everyone: set[str]) ->
     def names(fits: Callable[[str], bool]) -> list[str]:
         return [name for name, patterns in globs.items() if any(map(fits, patterns))]
 
-    # The first release named the slots of `env.capacity` without their vowel signs.
-    kind, _, number = agent.rpartition("_")
-    bare = re.sub(r"[^\w-]+", "_", kind).strip("_-") + f"_{number}"
-    return (
-        names(lambda p: p == agent or (p not in everyone and fnmatchcase(agent, p)))
-        or names(lambda p: fnmatchcase(agent, p))
-        or names(lambda p: is_group_name(kind) and fnmatchcase(bare, p))
-    )
+    exact = names(lambda p: p == agent or (p not in everyone and fnmatchcase(agent, p)))
+    return exact or names(lambda p: fnmatchcase(agent, p))
 
 
 def _by_likeness(singles: list[GroupSpec], same_stem: bool) -> dict[str, GroupSpec]:

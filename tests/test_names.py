@@ -50,7 +50,7 @@ def test_a_run_resumes_and_its_policy_opens(agents, groups):
     [
         ({"a": ["a*"]}, {"a": {"a", "a*"}}),
         ({"ख_ल_ड": [f"{PLAYER}_*"]}, {"ख_ल_ड": {f"{PLAYER}_0", f"{PLAYER}_1"}}),
-        ({"ख_ल_ड": ["ख_ल_ड_*"]}, {"ख_ल_ड": {f"{PLAYER}_0", f"{PLAYER}_1"}}),  # env.capacity
+        ({"ख_ल_ड": ["ख*ल*ड*_*"]}, {"ख_ल_ड": {f"{PLAYER}_0", f"{PLAYER}_1"}}),  # as it is migrated
     ],
 )
 def test_groups_that_the_first_release_stored_still_hold(stored, groups):

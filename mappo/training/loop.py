@@ -79,6 +79,7 @@ class Loop:
         self._rates = tree_map(lambda _: torch.zeros((), device=device), self._scheduled())
         self._extras = self.collector.rollout.extras  # those of the latest update
         self.built_parameters = {p: p.requires_grad for p in networks.parameters()}
+        self._last_request = history[-1] if history else None
         self._agreement = ModelAgreement(networks, ranks)
         self._choose_phases()
 
@@ -243,8 +244,7 @@ class Loop:
 
     def _choose_phases(self) -> None:
         config, device = self.config, self._parts.device
-        self._last_request: Request | None = self._history[-1] if self._history else None
-        self._phases = Phases(config, self.env, self._parts.source.batched, self.collector)
+        self._phases: Phases = Phases(config, self.env, self._parts.source.batched, self.collector)
         if config.cuda_graphs and config.replay != "off" and device.type == "cuda":
             self.replay_graphs(CudaRecorder(device))
 

@@ -3,8 +3,10 @@
 import re
 import warnings
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict, Discrete
 
 from mappo.cli import main
 from mappo.errors import MappoWarning
@@ -108,3 +110,36 @@ def test_the_banner_says_what_was_assumed(capsys):
     tiny = ["steps=8", "rollout.envs=1", "rollout.length=8", "rollout.workers=0", "replay=off"]
     assert main(["train", f"env.id={MODULE}:Crew", *tiny]) == 0
     assert re.search("assumed +It has 2 agents.* env.agents=1 makes", capsys.readouterr().out)
+
+
+class Busy(gymnasium.Env):
+    """Nine actions, and an entry whose name sounds like a mask of them."""
+
+    action_space = Discrete(9)
+
+    def __init__(self, place, value):
+        self.value, self.in_info = np.array(value), place == "info"
+        entry = {} if self.in_info else {"available": Box(0, 8, self.value.shape, np.int64)}
+        self.observation_space = Dict({"cue": Discrete(2)} | entry)
+
+    def reset(self, seed=None, options=None):
+        entry = {"available": self.value}
+        return ({"cue": 0}, entry) if self.in_info else ({"cue": 0} | entry, {})
+
+    def step(self, action):
+        seen, info = self.reset()
+        return seen, 0.0, False, False, info
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "doubted"),
+    [
+        ("observation", [1], False),
+        ("observation", [3], False),
+        ("info", [0, 1], False),
+        ("info", [0, 3, 4], True),
+        ("observation", [1, 0, 0, 1, 1, 0, 0, 0, 1], True),
+    ],
+)
+def test_only_what_could_mask_the_actions_is_taken_for_a_mask(place, value, doubted):
+    assert bool(warned("Busy", f"env.kwargs.place={place}", f"env.kwargs.value={value}")) == doubted

@@ -8,6 +8,11 @@ from mappo.spec import cancel_out
 from tests.algorithm.training import default_trainer
 from tests.training.games import Duel
 
+
+class Declared(Duel):
+    zero_sum = False
+
+
 SMALL = {"rollout.envs": 4, "rollout.workers": 0}
 
 
@@ -17,6 +22,8 @@ SMALL = {"rollout.envs": 4, "rollout.workers": 0}
         (Duel, {}, 0.05, True),
         ("open_spiel/matrix_mp", {}, 0.05, True),
         (Duel, {"ppo.magnet": 0.2}, 0.05, False),
+        ("open_spiel/goofspiel", {}, 0.05, True),  # it pays only at its end, but declares it
+        (Declared, {}, 0.01, False),
         ("mappo/tag", {}, 0.01, False),
     ],
 )

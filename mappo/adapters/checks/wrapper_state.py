@@ -69,7 +69,7 @@ def _carry_over(game: Game, most: Capacities, changed: list[tuple[Any, list[str]
 
 def _played(game: Game, most: Capacities) -> bytes:
     """The observations and rewards of some short episodes."""
-    seen = []
+    seen: list[np.ndarray] = []
 
     def keep(reading: Reading) -> Iterator[SpaceError]:
         try:

@@ -6,8 +6,8 @@ would play one game in the trainer's process and another in its workers.
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from enum import Enum
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -43,8 +43,8 @@ def module_settings() -> ModuleSettings:
         for name, value in _public_values(module):
             is_local = isinstance(value, FunctionType | type) and "<" in value.__qualname__
             made_by_import = is_local and value.__module__ == home
-            if not made_by_import and _is_setting(value, own):
-                found[home] |= {name: pickled} if (pickled := _pickled(value)) else {}
+            if not made_by_import and _is_setting(value, own) and (pickled := _pickled(value)):
+                found[home][name] = pickled
     return found
 
 
@@ -59,23 +59,29 @@ def _public_values(module: ModuleType) -> Iterator[tuple[Name, Any]]:
                     yield (name, key), member
 
 
-def _is_setting(value: Any, own: dict[str, ModuleType], depth: int = 8) -> bool:
+def _is_setting(value: Any, own: Collection[str]) -> bool:
     """Plain data, and records of it. A generator, a file or a simulator stays the worker's own."""
-    if isinstance(value, (*_SCALARS, FunctionType, type)):
-        return True
-    if isinstance(value, np.ndarray):
-        return value.nbytes <= MOST_BYTES and not value.dtype.hasobject
-    if isinstance(value, dict | list | tuple | set | frozenset):
-        parts = value.values() if isinstance(value, dict) else value
-    elif isinstance(value, Namespace | SimpleNamespace) or (
-        (is_dataclass(value) or type(value).__module__ in {*own, "__main__"})
-        and hasattr(value, "__dict__")
-    ):
-        parts = vars(value).values()
-    else:
-        return False
-    small = depth > 0 and len(parts) <= MOST_ITEMS
-    return small and all(_is_setting(part, own, depth - 1) for part in parts)
+    parts, size = [value], 0
+    for part in parts:
+        if isinstance(part, np.ndarray) and not part.dtype.hasobject:
+            size += part.nbytes
+        elif isinstance(part, dict | list | tuple | set | frozenset):
+            parts += part.values() if isinstance(part, dict) else part
+        elif isinstance(part, (*_SCALARS, FunctionType, type)):
+            continue
+        elif _is_record(part, own):
+            parts += vars(part).values()
+        else:
+            return False
+        if size > MOST_BYTES or len(parts) > MOST_ITEMS:
+            return False
+    return True
+
+
+def _is_record(value: Any, own: Collection[str]) -> bool:
+    home = type(value).__module__
+    is_plain = isinstance(value, Namespace | SimpleNamespace) or is_dataclass(value)
+    return (is_plain or home in own or home == "__main__") and hasattr(value, "__dict__")
 
 
 def _pickled(value: Any) -> bytes | None:
@@ -89,6 +95,7 @@ class SettingsImporter:
 
     def __init__(self) -> None:
         self._waiting: ModuleSettings = {}
+        self._depth = 0  # of imports within imports
 
     def expect(self, settings: ModuleSettings) -> None:
         self._waiting = settings
@@ -102,11 +109,22 @@ class SettingsImporter:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path, self.apply)
+            spec.loader = _Loader(name, spec.loader.path, self)
         return spec
 
-    def apply(self, home: str) -> None:
-        for name, pickled in self._waiting.pop(home, {}).items():
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """Settings wait for the outermost import to end, since they may name what it defines."""
+        self._depth += 1
+        try:
+            yield
+            while self._depth == 1 and (ready := self._waiting.keys() & sys.modules.keys()):
+                self._apply(min(ready))
+        finally:
+            self._depth -= 1
+
+    def _apply(self, home: str) -> None:
+        for name, pickled in self._waiting.pop(home).items():
             try:
                 _assign(sys.modules[home], name, pickled)
             except Exception as error:
@@ -118,25 +136,26 @@ class SettingsImporter:
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, then: Callable[[str], None]) -> None:
+    def __init__(self, name: str, path: str, importer: SettingsImporter) -> None:
         super().__init__(name, path)
-        self._then = then
+        self._importer = importer
 
     def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        self._then(self.name)
+        with self._importer.importing():
+            super().exec_module(module)
 
 
 def _assign(module: ModuleType, name: Name, pickled: bytes) -> None:
     owner = module if len(name) == 1 else getattr(module, name[0])
-    old = vars(owner).get(name[-1])
+    old: Any = vars(owner).get(name[-1])
     if name[-1] in vars(owner) and _pickled(old) == pickled:
         return
-    new = loads(pickled)
-    if type(old) is type(new) and isinstance(old, dict | set):  # others may hold the same object
+    new: Any = loads(pickled)
+    same_kind = type(old) is type(new)
+    if same_kind and isinstance(old, dict | set):  # others may hold the same object
         old.clear()
         old.update(new)
-    elif type(old) is type(new) is list:
+    elif same_kind and isinstance(old, list):
         old[:] = new
     else:
         setattr(owner, name[-1], new)

@@ -117,7 +117,8 @@ class Commands:
 
 def _load(sent: Sent) -> Any:
     files, payload = sent
-    return _Unpickler(payload, files).load()
+    with _SETTINGS.importing():
+        return _Unpickler(payload, files).load()
 
 
 def _seed_globals(seed: int) -> None:
@@ -152,5 +153,4 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in self._files:
             module = load_file(self._files[module]).__name__
-            _SETTINGS.apply(module)  # a file need not have come through the import system
         return super().find_class(module, name)
