@@ -10,7 +10,7 @@ from mappo.adapters.batched.torchrl.batch import in_series, is_torchrl
 from mappo.adapters.factory import Factory, close_env
 from mappo.adapters.ids import resolve
 from mappo.adapters.sources.bridges import HasOwnBatching
-from mappo.adapters.sources.declarations import EnvSource, OpenEnv
+from mappo.adapters.sources.declarations import EnvSource
 from mappo.adapters.sources.python import PythonSource
 from mappo.adapters.sources.tasks import TaskSource
 from mappo.adapters.vector.restarts import Restarts
@@ -39,10 +39,6 @@ def open_source(
     except HasOwnBatching:
         pass
     return _bridged(found, config, device)
-
-
-def open_for_evaluation(source: EnvSource, envs: int, render: bool) -> OpenEnv:
-    return source.open_for_evaluation(envs, render)
 
 
 def _bridged(factory: Factory, config: EnvConfig, device: torch.device) -> EnvSource:

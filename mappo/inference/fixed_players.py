@@ -41,7 +41,7 @@ class PlayerSource:
             return cls.of_policy(policy_file.read(word), device, trust)
         if ":" not in word:
             raise UsageError(
-                "There is no such run. Give a run folder, a policy file, a checkpoint, "
+                "there is no such run. Give a run folder, a policy file, a checkpoint, "
                 "module:function, file.py:function or random."
             )
         with borrowed_torch_stream():  # a network in the script's file is the same in every run

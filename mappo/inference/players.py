@@ -19,7 +19,6 @@ from mappo.groups import assign_groups, single_out
 from mappo.inference.fixed_players import EarlierRun as EarlierRun
 from mappo.inference.fixed_players import PlayerSource, without_advice
 from mappo.models.players import Player
-from mappo.models.random_player import RandomPlayer as RandomPlayer
 from mappo.run import checkpoints
 from mappo.run.policy_file import SavedPolicy
 from mappo.spec import EnvSpec

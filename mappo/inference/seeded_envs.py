@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mappo.adapters.source import EnvSource, OpenEnv, open_for_evaluation
+from mappo.adapters.sources.declarations import EnvSource, OpenEnv
 from mappo.adapters.wrappers import EmptySlotRewards, regrouped
 from mappo.spec import BatchedEnv, EnvSpec, View
 from mappo.system.torch_state import borrowed_torch_stream
@@ -40,7 +40,7 @@ class SeededEnvs:
                 return env, view
             self.close()
         seed_global_streams(global_seed ^ 1, self._device)  # a constructor may draw too
-        self._opened = open_for_evaluation(self._source, self._envs, self._render)
+        self._opened = self._source.open_for_evaluation(self._envs, self._render)
         env, view = self._reset(self._opened, *seeds)
         seen = _seen(view)
         self._repeatable = _same(self._starts.setdefault(seeds, seen), seen)

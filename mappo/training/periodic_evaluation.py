@@ -72,5 +72,5 @@ class PeriodicEvaluation:
 def _on_other_settings(parts: RunParts, env: Callable[..., Any] | None) -> Setup:
     """With `eval.env.kwargs`, which may also change the number of agents."""
     config = revised(for_evaluation(parts.plan.config), {"league.others": {}})
-    held, restarts = parts.setup.opponents, getattr(parts.source, "restarts", None)
+    held, restarts = parts.setup.opponents, parts.source.restarts
     return load_players(config, parts.device, env=env, held=held, restarts=restarts)

@@ -251,7 +251,7 @@ def test_a_strangers_code_needs_trust(held, refused, monkeypatch):
         ([], "two entrants or more"),
         (["random", NUMBERS], "two entrants or more"),
         (["random", "random", NUMBERS], "given twice"),
-        (["random", "nowhere", NUMBERS], "nowhere: There is no such run"),
+        (["random", "nowhere", NUMBERS], "nowhere: there is no such run"),
         (["random", ".", NUMBERS], "holds no policy"),
         (["random", f"{HERE}:three", NUMBERS], "has no 'three'"),
         (["random", f"{HERE}:RULES", NUMBERS], "must be a function"),
