@@ -9,7 +9,7 @@ from mappo.spec import EnvSpec
 from mappo.system.ranks import Ranks
 
 WATCHED_UPDATES = 100
-DEVIATIONS = 5  # by which conflicts must outnumber agreements, so that chance is ruled out
+LEAST_RATIO, DEVIATIONS = 4 / 3, 5  # by both, conflicts must outnumber those that chance gives
 MOST_AGENTS = 64  # that are compared in pairs, spread evenly over the slots
 
 
@@ -27,7 +27,7 @@ def refuse_one_team(spec: EnvSpec, evidence: str) -> UsageError:
 
 
 class RivalCheck:
-    """Two agents are opponents if one loses when the other gains, far more often than not.
+    """Two agents are opponents if one loses when the other gains, more often than by chance.
 
     A gain is a reward above zero and above the one before, so a steady cost or wage is neither.
     """
@@ -37,22 +37,26 @@ class RivalCheck:
         agents = [agent for group in spec.groups.values() for agent in group.agents]
         self._stride = -(-len(agents) // MOST_AGENTS)
         self._agents = agents[:: self._stride]
+        # For each pair: how often one gained as the other lost, and how often chance would.
         self._counts = torch.zeros(2, len(self._agents), len(self._agents), dtype=torch.float64)
 
     def watch(self, rollout: Rollout) -> None:
         """Before the update, and before any shaping."""
         self._updates += 1
-        if self._updates > WATCHED_UPDATES:
+        if self._updates > WATCHED_UPDATES or len(rollout.done) < 2:
             return
         rewards = torch.cat([rollout.outcomes[name].reward for name in self._spec.groups], 2)
         rewards = rewards[..., :: self._stride]  # [T, B, agents]
-        before = torch.where(rollout.done[:-1, :, None], 0, rewards[:-1])
-        sign = rewards[1:].sign()
-        moves = torch.where(sign == (rewards[1:] - before).sign(), sign, 0).flatten(0, 1).double()
-        counts = torch.stack([-moves.T @ moves, moves.abs().T @ moves.abs()])
+        sign, change = rewards[1:].sign(), rewards.diff(dim=0).sign()
+        moves = torch.where(sign == change, sign, 0).flatten(0, 1).double()  # 1 gains, -1 loses
+        gains, losses = moves.clamp(min=0), -moves.clamp(max=0)
+        conflicts = gains.T @ losses
+        by_chance = gains.sum(0).outer(losses.sum(0)) / len(moves)
+        counts = torch.stack([conflicts + conflicts.T, by_chance + by_chance.T])
         self._counts += self._ranks.sum(counts).cpu()
-        excess, both = self._counts  # conflicts less agreements, and the two together
-        opposed = (excess > DEVIATIONS * both.sqrt()) & (excess > both / 3)
+        conflicts, by_chance = self._counts
+        unlikely = conflicts - by_chance > DEVIATIONS * conflicts.sqrt()
+        opposed = unlikely & (conflicts > LEAST_RATIO * by_chance)
         for one, other in opposed.nonzero()[:1].tolist():
             names = f"{self._agents[one]!r} and {self._agents[other]!r}"
             raise refuse_one_team(self._spec, f"of {names}, one loses when the other gains")

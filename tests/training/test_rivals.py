@@ -87,9 +87,10 @@ def test_rivals_with_one_name_are_refused(pay):
     [
         lambda x, y, age: (x, y),
         lambda x, y, age: (-0.01, float(x > 0)),
+        lambda x, y, age: (-0.1 * (y > 0), float(x > 0)),
         lambda x, y, age: (age % 2, 1 - age % 2),
     ],
-    ids=["each its own", "one bears a cost", "paid in turn"],
+    ids=["each its own", "one bears a cost", "one pays to move", "paid in turn"],
 )
 def test_partners_that_are_paid_separately_share(pay):
     config, learned = mappo.Config.load(*SMALL), Learned()

@@ -69,7 +69,7 @@ def _find_space(env: Any, kind: str, agent: Any) -> Any:
 
 def _only_looks_up(method: Any) -> bool:
     """PettingZoo's base classes read the dict of spaces, and fail if there is none."""
-    return getattr(method, "__module__", "") == "pettingzoo.utils.env"
+    return getattr(method, "__qualname__", "").partition(".")[0] in ("AECEnv", "ParallelEnv")
 
 
 def as_text(agent: Any) -> Any:

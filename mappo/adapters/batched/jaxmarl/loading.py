@@ -1,6 +1,7 @@
 """Importing JaxMARL, and building its environments from names and plain values."""
 
 import importlib
+import inspect
 import io
 import os
 import sys
@@ -15,6 +16,10 @@ from mappo.system.imports import nearest
 # As in JaxMARL's own benchmark, whatever its defaults become.
 _BENCHMARK = {"see_enemy_actions": True, "walls_cause_death": True, "attack_mode": "closest"}
 _BRAX = ("ant_4x2", "halfcheetah_6x1", "hopper_3x1", "humanoid_9|8", "walker2d_2x3")
+_MPE_KEYWORDS = (  # those that the base class of the particle environments looks up in `**kwargs`
+    *("rad", "moveable", "silent", "collide", "mass", "accel", "max_speed"),
+    *("u_noise", "c_noise", "damping", "contact_force", "contact_margin"),
+)
 
 
 def is_jaxmarl(env: Any) -> bool:
@@ -109,11 +114,10 @@ def _choose(key: str, value: str, known: Mapping[str, Any]) -> Any:
 
 def _check_mpe_settings(name: str, env: Any, settings: Mapping[str, Any]) -> None:
     """These constructors take any keyword, look some up by their names, and ignore the rest."""
-    known: set[str] = set()
+    known = set(_MPE_KEYWORDS)
     for kind in type(env).__mro__[:-1]:
-        code = kind.__init__.__code__  # type: ignore[misc]
-        known.update(code.co_varnames[1 : code.co_argcount])
-        known.update(x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
+        parameters = inspect.signature(kind).parameters.values()
+        known.update(x.name for x in parameters if x.kind is not x.VAR_KEYWORD)
     for key in sorted(settings.keys() - known)[:1]:
         hint = nearest(key, sorted(known))
         raise UsageError(f"env.kwargs.{key}: jaxmarl/{name} has no such setting.{hint}")
