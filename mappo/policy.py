@@ -44,6 +44,8 @@ class Policy:
     def __init__(self, policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> None:
         """Use `Policy.load` or `Trainer.policy`."""
         self.modules = {name: policy.eval() for name, policy in policies.items()}
+        for policy in policies.values():
+            policy.autocast = False
         self.groups = {name: policy.group for name, policy in policies.items()}
         self.device = next(iter(policies.values())).codec.starts.device
         self._code = dict(code)
@@ -201,8 +203,6 @@ class Policy:
             f"{self._difference(closest, group)}. Use an environment with the same spaces, "
             f"or name another player, as in fixed.{group.agents[0]}=random."
         )
-
-    seating = actor_for  # its name in the first release
 
     def _takes_any_capacity(self, name: str) -> bool:
         """Our encoders do not mind how long a list is. The user's may count on its capacity."""

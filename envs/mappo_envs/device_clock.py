@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from mappo.algorithm.execution import AS_WRITTEN, Replay
+from mappo.models.replayable import replayable
 from mappo.spec import TimeStep
 from mappo.trees import Tree, tree_map
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from mappo_envs.lockstep import Lockstep
 
 
+@replayable
 class DeviceClock:
     """Steps a task through rollouts of `steps` steps."""
 
@@ -45,7 +47,7 @@ class DeviceClock:
         self._draw(starts)
         self.now.fill_(start)
         self._next.zero_()
-        steps = self._replay(self.advance), self._replay(self.restart)
+        steps = self._replay.task_step(self.advance), self._replay.task_step(self.restart)
         task.clock, task._device_clock = start % self._stride, self  # the same in every rollout
         self._advance, self._restart = steps
         try:
@@ -85,3 +87,20 @@ class DeviceClock:
             for name, x in variables.items():
                 self._drawn[name][index] = x
         tree_map(torch.Tensor.copy_, variables, kept)
+
+
+class PythonClock:
+    """A task's own step counter, which a replay skips. So a rollout must hold whole episodes."""
+
+    def __init__(self, task: "Lockstep", steps: int) -> None:
+        self._task, self._steps = task, steps
+
+    def fits(self) -> bool:
+        return self._task.repeats_after(self._steps)
+
+    @contextmanager
+    def rollout(self) -> Iterator[None]:
+        """The counter ends where it began, even if a capture broke off halfway."""
+        start = self._task.clock
+        yield
+        self._task.clock = start

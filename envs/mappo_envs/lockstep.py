@@ -10,10 +10,11 @@ from torch import Tensor
 
 from mappo.algorithm.execution import AS_WRITTEN, Replay
 from mappo.errors import UsageError
+from mappo.models.replayable import is_replayable, replayable
 from mappo.spec import EnvSpec, GroupSpec, Outcome, Slots, TimeStep, View
 from mappo.trees import Tree, tree_map
 from mappo_envs.arguments import count
-from mappo_envs.device_clock import DeviceClock
+from mappo_envs.device_clock import DeviceClock, PythonClock
 from mappo_envs.staggered import StaggeredClock
 
 
@@ -22,6 +23,7 @@ def team(name: str, size: int, observation_space: Space, action_space: Space) ->
     return GroupSpec(tuple(f"{name}_{i}" for i in range(size)), observation_space, action_space)
 
 
+@replayable
 class Lockstep(ABC):
     """Keeps the clock, the masks and the random stream, so that a task only has its rules.
 
@@ -32,6 +34,8 @@ class Lockstep(ABC):
     A task whose episodes can also end early passes `finished`. Its environments then fall out of
     step, and a `StaggeredClock` keeps the time of each.
     """
+
+    all_slots_live = True
 
     def __init__(
         self,
@@ -113,10 +117,16 @@ class Lockstep(ABC):
         self._restart()
         return TimeStep(self._last.view, self._last.outcomes, final, self._last.metrics)
 
-    def clock_on_device(
+    def repeats_after(self, steps: int) -> bool:
+        """Whether rollouts of this many steps all run the same Python."""
+        return bool(self.staggered) or (steps % self.length == 0 and self.clock < self.length)
+
+    def clock_for_replay(
         self, steps: int, replay: Replay = AS_WRITTEN
-    ) -> DeviceClock | StaggeredClock:
+    ) -> DeviceClock | StaggeredClock | PythonClock:
         """What keeps the time in compiled or captured rollouts of this many steps."""
+        if not is_replayable(type(self)):  # its rules may read `clock`
+            return PythonClock(self, steps)
         if self.staggered:
             self.staggered.replay = replay
         return self.staggered or DeviceClock(self, steps, replay)

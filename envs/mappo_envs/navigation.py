@@ -7,6 +7,7 @@ import torch
 from gymnasium.spaces import Box, Dict
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec
 from mappo_envs.arguments import count
 from mappo_envs.canvas import Canvas, colour
@@ -18,6 +19,7 @@ TRIP = 30.0
 STRIDE = 2.0
 
 
+@replayable
 class Navigation(Lockstep):
     """N agents each walk to a target of their own, 30 away; the cost grows linearly with N.
 
@@ -25,6 +27,8 @@ class Navigation(Lockstep):
     step pays minus its distance from the target, over 30. An episode's last step reports the
     agents' mean `distance`, and `success`, the share of them within 2 of their targets.
     """
+
+    fits_cuda_graph = True
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 from torch.nn import functional
 
+from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec, GroupSpec
 from mappo_envs.arguments import count, flag
 from mappo_envs.canvas import Canvas, Colour
@@ -26,6 +27,7 @@ CONTACT_MARGIN = 0.001
 MOVES = 5  # stay, left, right, down, up
 
 
+@replayable
 @dataclass(frozen=True)
 class Body:
     radius: float
@@ -36,6 +38,7 @@ class Body:
     spawn: float = 1.0  # each coordinate starts within this of 0
 
 
+@replayable
 class World:
     """Agents and landmarks in `B` environments.
 
@@ -146,6 +149,7 @@ class World:
         return (offset * weight).sum(1)
 
 
+@replayable
 class ParticleTask(Lockstep):
     """A task in a `World`. Its state is every agent's observation, end to end.
 

@@ -7,12 +7,14 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec
 from mappo_envs.arguments import count
 from mappo_envs.canvas import GREY, Canvas, colour
 from mappo_envs.lockstep import Lockstep, team
 
 
+@replayable
 class Recall(Lockstep):
     """Each agent is shown a cue once and must name it some steps later; it takes a memory.
 
@@ -21,6 +23,8 @@ class Recall(Lockstep):
     return is 1, and every policy without a memory gets `1 / cues`. That step also reports
     `success`, which is 1 if every agent is right.
     """
+
+    fits_cuda_graph = True
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo_envs.arguments import fraction
 from mappo_envs.canvas import GREY
 from mappo_envs.lockstep import team
@@ -13,12 +14,15 @@ from mappo_envs.speech import LANDMARKS, draw_goal, draw_word, pick, say
 WORDS = 10
 
 
+@replayable
 class Reference(ParticleTask):
     """Two agents each know the landmark that the other must reach, and have ten words to say it.
 
     An agent sees its velocity, where the landmarks are, the other's goal as a colour, and the
     other's message. A discrete action is `move + 5 * word`.
     """
+
+    fits_cuda_graph = True
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mappo.models.replayable import replayable
 from mappo_envs.canvas import GREY
 from mappo_envs.lockstep import team
 from mappo_envs.particles import Body, ParticleTask, World, action_space, vector
@@ -13,12 +14,15 @@ from mappo_envs.speech import LANDMARKS, draw_goal, draw_word, pick, say
 WORDS = 3
 
 
+@replayable
 class SpeakerListener(ParticleTask):
     """A speaker that cannot move tells a listener which landmark to go to.
 
     The speaker sees the goal as a colour. The listener sees its velocity, where the landmarks are,
     and the message. Both are paid minus the listener's squared distance from the goal.
     """
+
+    fits_cuda_graph = True
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mappo.models.replayable import replayable
 from mappo_envs.arguments import count, count_or_none, fraction
 from mappo_envs.canvas import BLUE, GREY
 from mappo_envs.lockstep import team
@@ -13,12 +14,15 @@ AGENT = Body(0.15, BLUE, solid=True)
 LANDMARK = Body(0.05, GREY)
 
 
+@replayable
 class Spread(ParticleTask):
     """N agents cover N landmarks without bumping into each other.
 
     An agent sees its velocity and position, then where the landmarks and the other agents are. With
     a neighbour limit it sees that many, nearest first. The zeros at the end are mpe2's messages.
     """
+
+    fits_cuda_graph = True
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mappo.algorithm.execution import AS_WRITTEN
+from mappo.models.replayable import replayable
 from mappo.spec import Outcome, TimeStep, View
 from mappo.trees import Tree, tree_items, tree_map
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from mappo_envs.lockstep import Lockstep
 
 
+@replayable
 class StaggeredClock:
     """Steps a task whose variables all have the environments on their last axis."""
 
@@ -54,7 +56,7 @@ class StaggeredClock:
     @contextmanager
     def rollout(self) -> Iterator[None]:
         """Inside, all of a step but its random draws goes through `replay`."""
-        self._replayed = self.replay(self.advance), self.replay(self.restart)
+        self._replayed = self.replay.task_step(self.advance), self.replay.task_step(self.restart)
         try:
             yield
         finally:

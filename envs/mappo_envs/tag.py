@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo_envs.arguments import count
 from mappo_envs.canvas import GREEN, GREY, RED
 from mappo_envs.lockstep import team
@@ -14,12 +15,15 @@ OBSTACLE = Body(0.2, GREY, solid=True, spawn=0.9)
 CATCH = 10.0
 
 
+@replayable
 class Tag(ParticleTask):
     """Slow chasers (adversary) hunt faster prey (agent) around obstacles.
 
     Each sees its velocity and position, where the obstacles and the other agents are, and the
     velocities of the prey other than itself.
     """
+
+    fits_cuda_graph = True
 
     def __init__(
         self,

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from mappo.models.moments import masked_moments, spread
+from mappo.models.replayable import replayable
 from mappo.spec import Outcome
 from mappo.system.ranks import ALONE, Ranks
 
 
+@replayable
 def gae(
     outcome: Outcome,  # [T, B, A]
     live: Tensor,  # [T, B, A]
@@ -36,6 +38,7 @@ def gae(
     return advantages
 
 
+@replayable
 def standardize(advantages: Tensor, acting: Tensor, ranks: Ranks = ALONE) -> Tensor:
     _, mean, variance = masked_moments(advantages.reshape(-1, 1), acting.flatten(), ranks)
     return (advantages - mean.float()) / spread(mean, variance, otherwise=inf)

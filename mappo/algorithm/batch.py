@@ -14,6 +14,7 @@ from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.moments import masked_moments
 from mappo.models.networks import Networks, group_of
 from mappo.models.players import Decisions
+from mappo.models.replayable import replayable
 from mappo.system.ranks import Ranks
 from mappo.trees import Tree
 
@@ -21,6 +22,7 @@ TINY_REWARD = 0.01
 Configs = Mapping[str, PPOConfig]  # by group
 
 
+@replayable
 @dataclass(frozen=True)
 class Estimates:
     """What GAE made of a rollout, in the units of the return, as `on_advantages` gets it.
@@ -39,6 +41,7 @@ class Estimates:
     """What the critic will learn. A change to the advantages does not change these."""
 
 
+@replayable
 @dataclass(frozen=True)
 class ActorBatch:
     inputs: Inputs  # [T, B, A, ...]
@@ -49,6 +52,7 @@ class ActorBatch:
     extras: dict[str, Tensor]  # [T, B, A, ...]
 
 
+@replayable
 @dataclass(frozen=True)
 class CriticBatch:
     inputs: CriticInputs  # [T, B, ...]
@@ -58,6 +62,7 @@ class CriticBatch:
     extras: Extras
 
 
+@replayable
 @dataclass(frozen=True)
 class Batch:
     """Only the networks that are in it train on it."""

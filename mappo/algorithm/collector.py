@@ -3,27 +3,40 @@
 from collections.abc import Callable
 from dataclasses import replace
 from math import ceil, nan
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from mappo.algorithm.execution import AS_WRITTEN, Replay
 from mappo.algorithm.extras import store_signals
-from mappo.algorithm.opponents import Opponents, StepEnv
 from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout, allocate, store
 from mappo.algorithm.valuation import Valuation, before_reset
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks, group_of
 from mappo.models.players import ActorState, PolicyStep
+from mappo.models.replayable import replayable
 from mappo.spec import BatchedEnv, Outcome, TimeStep, View
-from mappo.trees import tree_items, tree_map
+from mappo.trees import Tree, tree_items, tree_map
 
 States = dict[str, ActorState]
 Actors = dict[str, Callable[..., PolicyStep]]  # each group's `Player.step`, or its replay
+Actions = dict[str, Tree]
+StepEnv = Callable[[View, Actions], TimeStep]
 
 
+class OtherPlayers(Protocol):
+    """Whoever plays for some of the trained agents, such as a league's earlier versions."""
+
+    def hide(self, view: View) -> View:
+        """The view in which their agents are observed, but neither live nor acting."""
+
+    def join_in(self, step_env: Callable[[Actions], TimeStep], replay: Replay) -> StepEnv:
+        """For one rollout: `step_env`, with their moves in place of the learner's."""
+
+
+@replayable
 class Collector:
     """Owns what lasts between rollouts: the current view, and the actors' and critic's memory."""
 
@@ -43,7 +56,7 @@ class Collector:
         self.env, self.networks, self.generator = env, networks, generator
         self.length, self.tf32 = length, tf32
         self.replay: Replay = AS_WRITTEN
-        self.opponents: Opponents | None = None  # of a league
+        self.opponents: OtherPlayers | None = None
         self.restart(view)
         self.metrics: dict[str, Tensor] = {}  # the environment's own: [T, B], NaN where not given
         self.abandoned: Tensor | None = None  # [T, B] if a crash has cut an episode of this rollout

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 
+
+@replayable
 @dataclass(frozen=True)
 class Episodes:
     """Entry `[k, b]` is the k-th episode of environment b that this rollout touched."""
@@ -41,6 +44,7 @@ class Episodes:
         return (self.lengths > 0) | (self.returns != 0)
 
 
+@replayable
 class EpisodeLog:
     """One group's running totals."""
 

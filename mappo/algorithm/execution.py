@@ -29,6 +29,10 @@ class Replay:
         """
         return method
 
+    def task_step(self, method: F) -> F:
+        """The same for a built-in task's step whose clock is on the device."""
+        return method
+
     def jobs(self, functions: Iterable[Callable[..., Any]]) -> AbstractContextManager[Jobs]:
         """A way to run many calls of these functions, which came from `self(...)`."""
         return nullcontext(Jobs())

@@ -28,12 +28,14 @@ from mappo.algorithm.schedules import Rates
 from mappo.algorithm.teams import Teams
 from mappo.config.keys import PPOConfig
 from mappo.models.networks import Networks
+from mappo.models.replayable import replayable
 from mappo.system.ranks import ALONE, Ranks
 
 ENOUGH_EPOCHS = 4  # the last of so many starts after three quarters of the update
 Learners = list[ActorLearner | CriticLearner]
 
 
+@replayable
 class Learner:
     def __init__(
         self,

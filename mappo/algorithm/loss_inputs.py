@@ -1,7 +1,7 @@
 """The user's own parts of the losses, and what they are given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,11 @@ from mappo.models.distribution import Action, Distribution
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.parts import PartByPart
 from mappo.models.players import GroupPolicy
+from mappo.models.replayable import replayable
 from mappo.trees import Tree
 
 
+@replayable
 @dataclass(frozen=True)
 class ActorPass:
     """One group's forward pass over a minibatch, as `policy_loss` and `actor_loss` get it.
@@ -38,16 +40,17 @@ class ActorPass:
     """`[T, B, A]`: standardised with `ppo.normalize_advantages`, and times the factor of HAPPO."""
     mask: Tensor
     """`[T, B, A]`: the rows in which an agent acted. The others do not count."""
-    old_log_prob: Tensor = None  # type: ignore[assignment]
+    old_log_prob: Tensor
     """`[T, B, A]`: the action's log-probability when it was chosen."""
-    memory: Tree = None
+    memory: Tree
     """`[B, A, ...]`: the recurrent state before the first of the `T` steps, or `None`."""
-    hidden: Tensor | None = None
+    hidden: Tensor | None
     """`[T, B, A, width]`: the input of the actor's layer `head`, or `None` if it has none."""
-    extras: dict[str, Tensor] = field(default_factory=dict)
+    extras: dict[str, Tensor]
     """`[T, B, A, ...]` each: these rows of `rollout.extras[group]`."""
 
 
+@replayable
 @dataclass(frozen=True)
 class CriticPass:
     """The critic's forward pass over a minibatch, as `critic_loss` gets it for one group."""
@@ -64,10 +67,11 @@ class CriticPass:
     """`[T, B, A]`: what it is trained towards, in the same units."""
     mask: Tensor
     """`[T, B, A]`: the rows in which an agent was live. The others do not count."""
-    extras: dict[str, Tensor] = field(default_factory=dict)
+    extras: dict[str, Tensor]
     """`[T, B, A, ...]` each: these rows of `rollout.extras[group]`."""
 
 
+@replayable
 @dataclass(frozen=True)
 class Terms:
     policy: Callable[[ActorPass], Tensor | None] | None = None  # None keeps the clipped surrogate

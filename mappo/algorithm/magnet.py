@@ -9,9 +9,11 @@ from mappo.models.distribution import Action, Distribution
 from mappo.models.inputs import Inputs
 from mappo.models.parts import PartByPart
 from mappo.models.players import GroupPolicy
+from mappo.models.replayable import replayable
 from mappo.trees import Tree
 
 
+@replayable
 class Magnet:
     def __init__(self, policy: GroupPolicy, every: int) -> None:
         self.copy, self.every = copied(policy).requires_grad_(False), every

@@ -13,11 +13,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo.trees import tree_map
 
 T = TypeVar("T")
 
 
+@replayable
 @dataclass(frozen=True)
 class Block:
     """The chunks of one backward pass, side by side on the axis B."""
@@ -42,6 +44,7 @@ class Block:
 Minibatch = list[Block]  # the gradients of its blocks add up to one optimiser step
 
 
+@replayable
 @dataclass(frozen=True)
 class Chunking:
     length: int

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import hardshrink
 from torch.nn.utils.rnn import pad_sequence
 
+from mappo.models.replayable import replayable
+
 STEP_SIZE = 0.5  # the root mean square of a step, as a share of the learning rate
 NEGLIGIBLE = 1e-7  # of a matrix's norm; products of smaller entries become slow denormal numbers
 # Each round maps every singular value s to a s + b s^3 + c s^5, which pulls it towards 1.
@@ -23,6 +25,7 @@ LAYERS = (
 )
 
 
+@replayable
 def orthogonalized(matrices: Tensor) -> Tensor:
     """Matrices `[n, short, long]` with the same singular vectors, and singular values near 1."""
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
@@ -34,6 +37,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     return x
 
 
+@replayable
 def write_directions(momenta: list[Tensor], changes: list[Tensor]) -> None:
     """Write each weight's step per unit of learning rate into its tensor of `changes`."""
     pairs = [(_wide(x), _wide(change)) for x, change in zip(momenta, changes, strict=True)]
@@ -51,6 +55,7 @@ def _wide(weight: Tensor) -> Tensor:
     return matrix.T if len(matrix) > matrix.shape[1] else matrix
 
 
+@replayable
 def hidden_weights(model: nn.Module, run: Callable[[], Any]) -> set[Tensor]:
     """The weight matrices of those `LAYERS` that feed another one when `run` calls the model.
 

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from mappo.algorithm import muon
+from mappo.models.replayable import replayable
 
 BETA_1, BETA_2 = 0.9, 0.999
 NEGLIGIBLE = 1e-30  # a moment that decayed further would become a slow denormal number
 
 
+@replayable
 class Optimizer:
     def __init__(
         self,

@@ -22,12 +22,14 @@ from mappo.models.inputs import Inputs
 from mappo.models.networks import Networks, group_of
 from mappo.models.parts import PartByPart
 from mappo.models.players import Decisions, GroupPolicy
+from mappo.models.replayable import replayable
 from mappo.trees import Tree, tree_map
 
 LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
 Loss = tuple[Tensor, Tensor, Sums]  # summed over rows, how many they are, and their metrics
 
 
+@replayable
 class CallbackLearner:
     """The parameters that callbacks own. Every network's loss terms add to their gradient."""
 
@@ -40,6 +42,7 @@ class CallbackLearner:
         return rates.lr
 
 
+@replayable
 class ActorLearner:
     def __init__(
         self,
@@ -185,6 +188,7 @@ class ActorLearner:
         return Distribution(old.outputs, inputs.action_mask, runs, batch.old_log_std).kl(new)
 
 
+@replayable
 class CriticLearner:
     def __init__(
         self,

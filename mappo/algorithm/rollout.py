@@ -9,10 +9,12 @@ from torch import Tensor
 from mappo.algorithm.extras import Extras
 from mappo.models.inputs import CriticInputs
 from mappo.models.players import Decisions
+from mappo.models.replayable import replayable
 from mappo.spec import Outcome
 from mappo.trees import Tree, tree_items, tree_map
 
 
+@replayable
 @dataclass(frozen=True)
 class Rollout:
     """`T` steps of `B` environments, as `on_rollout` gets them. Its dicts go by group.

@@ -6,11 +6,13 @@ from math import cos, pi
 from torch import Tensor
 
 from mappo.config.keys import PPOConfig
+from mappo.models.replayable import replayable
 
 ENTROPY = 0.01
 ENTROPY_WITH_TURNS = 0.05  # with less, self-play settles on a few lines and forgets the others
 
 
+@replayable
 @dataclass(frozen=True)
 class Rates:
     lr: float | Tensor

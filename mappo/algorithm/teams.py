@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from mappo.groups import match_globs
+from mappo.models.replayable import replayable
 from mappo.spec import BatchedEnv, EnvSpec, Outcome, TimeStep, View
 from mappo.trees import Tree
 
 
+@replayable
 class Teams:
     def __init__(
         self, spec: EnvSpec, globs: Mapping[str, list[str]] | None, device: torch.device
@@ -29,6 +31,7 @@ class Teams:
         return {k: replace(outcomes[k], reward=r) for k, r in zip(self._sizes, shared, strict=True)}
 
 
+@replayable
 class DeathMasking:
     """Keeps a dead agent `live`, though not `acting`, until the episode ends or it comes back."""
 

@@ -10,10 +10,12 @@ from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout, store
 from mappo.models.inputs import CriticInputs
 from mappo.models.networks import Networks
+from mappo.models.replayable import replayable
 from mappo.spec import TimeStep, View
 from mappo.trees import Tree, tree_map
 
 
+@replayable
 class Valuation:
     """Lasts for one rollout, and writes its `values`, `critic_memory` and state features."""
 

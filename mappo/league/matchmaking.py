@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mappo.algorithm.episodes import Episodes
-from mappo.algorithm.opponents import Opponent, Opponents
 from mappo.algorithm.sides import cooperate
 from mappo.config import Config
 from mappo.errors import MappoWarning, UsageError
+from mappo.league.opponents import Opponent, Opponents
 from mappo.league.pool import EMPTY, Snapshots
 from mappo.league.sides import LeagueSides
 from mappo.league.standings import Standings

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from mappo.models.distribution import Action, Noise
 from mappo.models.features import joined
+from mappo.models.replayable import replayable
 from mappo.spaces import Leaf, Simplex, choices, leaves, nest
 from mappo.trees import Tree, tree_get
 
 SHARPNESS = 2.0  # of a Simplex's softmax; a new policy's shares are then spread about evenly
 
 
+@replayable
 class ActionCodec(nn.Module):
     """The layout of an actor's outputs: every discrete part's logits, then every Box's means."""
 
@@ -84,6 +86,7 @@ class ActionCodec(nn.Module):
         return torch.where(acting[..., None], joined(parts), 0.0)
 
 
+@replayable
 class Bounds(nn.Module):
     """Maps -1 and 1 to a Box's finite bounds. An unbounded entry keeps its own units."""
 
@@ -119,6 +122,7 @@ class Bounds(nn.Module):
         return ((value.to(self.centre.dtype) - self.centre) / self.radius).float()
 
 
+@replayable
 class Shares(nn.Module):
     """Maps any numbers to those of a Simplex, by a softmax over the last axis."""
 

@@ -8,10 +8,12 @@ from mappo.config.keys import ModelConfig
 from mappo.models.inputs import ActorSpec, Inputs
 from mappo.models.layers import DefaultEncoder, Head, OwnEncoder, encode, initialized
 from mappo.models.memory import Memory
+from mappo.models.replayable import replayable
 
 MakeEncoder = Callable[[int], DefaultEncoder | OwnEncoder]  # from the width of its extra inputs
 
 
+@replayable
 class Recurrence(nn.Module):
     """The memory that the config asks for, if any, with its layer norm."""
 
@@ -35,6 +37,7 @@ class Recurrence(nn.Module):
         return self.norm(x), memory
 
 
+@replayable
 class Actor(nn.Module):
     def __init__(
         self, spec: ActorSpec, config: ModelConfig, agent_id: bool, make_encoder: MakeEncoder

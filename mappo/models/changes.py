@@ -3,17 +3,21 @@
 from torch import nn
 from torch.nn.modules import module as every_module
 
+from mappo.models.replayable import is_replayable, note_members
+
 STOCK_LAYERS = {
     *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.Identity, nn.Flatten),
     *(nn.Linear, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.GRUCell, nn.LSTMCell),
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
 }
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+for _stock in (*STOCK_LAYERS, nn.functional):
+    note_members(_stock)
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Torch has no public way to ask, so where its private one is missing the answer is yes."""
-    for name in _HOOKS:
+    for name in HOOKS:
         if getattr(module, name, True) or getattr(every_module, "_global" + name, True):
             return True
     return False
@@ -22,7 +26,7 @@ def has_hooks(module: nn.Module) -> bool:
 def is_built_in(module: nn.Module) -> bool:
     """Whether calling it runs only our code, or that of one of torch's `STOCK_LAYERS`."""
     kind = type(module)
-    known = kind in STOCK_LAYERS or kind.__module__.startswith("mappo.")
+    known = kind in STOCK_LAYERS or is_replayable(kind)
     return known and "forward" not in vars(module) and not has_hooks(module)
 
 

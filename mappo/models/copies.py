@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mappo.models.changes import HOOKS
+
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -18,9 +20,8 @@ def copied(model: M) -> M:
     owners = [
         hook.__self__
         for module in model.modules()
-        for name, hooks in vars(module).items()
-        if name.endswith("_hooks") and isinstance(hooks, dict)
-        for hook in hooks.values()
+        for name in HOOKS
+        for hook in getattr(module, name, {}).values()
         if isinstance(hook, MethodType)
     ]
     with _Detaching():

@@ -24,12 +24,14 @@ from mappo.models.layers import (
     initialized,
     run_mlp,
 )
+from mappo.models.replayable import replayable
 from mappo.spaces import leaves
 from mappo.trees import Tree
 
 VALUE_GAIN = 0.1  # first values near zero do not drown small or rare rewards
 
 
+@replayable
 class Critic(nn.Module):
     def __init__(
         self,
@@ -143,6 +145,7 @@ class Critic(nn.Module):
         return [x.sum(2) / group.observed.sum(2, keepdim=True).clamp(min=1)]
 
 
+@replayable
 class AttentionPool(nn.Module):
     """Each feature is averaged over the observed agents with weights of its own: linear in A."""
 
@@ -154,6 +157,7 @@ class AttentionPool(nn.Module):
         return (torch.where(observed[..., None], self.score(x), -1e9).softmax(2) * x).sum(2)
 
 
+@replayable
 class OthersActions(nn.Module):
     """For each slot, an embedding of what every other slot does now."""
 
@@ -182,6 +186,7 @@ class OthersActions(nn.Module):
         return dict(zip(self.slots, parts, strict=True))
 
 
+@replayable
 class ValueHead(nn.Module):
     """One linear value per slot, plus a hidden layer if there is more than one thing to combine."""
 

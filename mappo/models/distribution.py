@@ -7,10 +7,13 @@ from math import log, pi
 import torch
 from torch import Tensor
 
+from mappo.models.replayable import replayable
+
 ILLEGAL = -1e9  # finite, so that 0 x log 0 is 0 and an all-false mask makes no NaN
 _LOG_SQRT_2PI = 0.5 * log(2 * pi)
 
 
+@replayable
 @dataclass(frozen=True)
 class Action:
     """An action as sampled, before it is scaled and clipped into its space."""
@@ -21,6 +24,7 @@ class Action:
     """`[..., numbers]`: the entries of every `Box`, in units where finite bounds are -1 and 1."""
 
 
+@replayable
 @dataclass(frozen=True)
 class Noise:
     """The random numbers behind one sample."""
@@ -40,6 +44,7 @@ class Noise:
         return Noise(tuple(uniform), normal)
 
 
+@replayable
 class Distribution:
     """Independent categoricals and Gaussians, from an actor's `outputs [..., logits + means]`.
 

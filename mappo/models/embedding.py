@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mappo.models.replayable import replayable
 from mappo.spaces import Leaf
 
 WIDEST_ONE_HOT = 256  # the one-hots of a space are stored whole up to this width in all,
 FEWEST_CHOICES = 16  # and also if an entry has fewer values than this on average
 
 
+@replayable
 @dataclass(frozen=True)
 class SparseFeatures:
     """Features that are some numbers, followed by one-hots."""

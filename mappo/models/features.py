@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from mappo.models.embedding import Features, SparseFeatures, is_embedded
 from mappo.models.moments import RunningMoments
+from mappo.models.replayable import replayable
 from mappo.padding import Padded, PaddedGraph
 from mappo.spaces import Leaf, children, leaves, nest
 from mappo.system.ranks import ALONE, Ranks
@@ -24,6 +25,7 @@ BLOCK = 1 << 21  # numbers that the statistics take in at a time on a CPU, for i
 GRID_SAMPLE = 1 << 22  # numbers per update from which a grid's statistics are taken
 
 
+@replayable
 class Featurizer(nn.Module):
     """Has statistics but no weights, so its vector is made once, when the step is collected."""
 
@@ -143,6 +145,7 @@ class Featurizer(nn.Module):
             items.update(tree, observed, ranks)
 
 
+@replayable
 class Items(nn.Module):
     """The items of one padded list. They share their statistics, in which padding has no part."""
 
@@ -180,6 +183,7 @@ def _lists(space: Space, path: Path, normalize: bool) -> list[Items]:
     return [x for key, child in parts for x in _lists(child, (*path, key), normalize)]
 
 
+@replayable
 class Grid(nn.Module):
     """One image or board, as `[N, C, H, W]` with each channel standardised."""
 

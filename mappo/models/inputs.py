@@ -4,37 +4,15 @@ The axes are always `[T, B, A, ...]`: time, environments or chunks, and the agen
 Acting is the same call with `T = 1`.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
-from typing import Any, TypeVar
 
 from gymnasium import Space
 from torch import Tensor
 
 from mappo.models.embedding import Features, dense
+from mappo.models.replayable import replayable
 from mappo.spec import AgentID
 from mappo.trees import Tree
-
-Record = TypeVar("Record", bound=type)
-
-
-def _also_takes(name: str) -> Callable[[Record], Record]:
-    """Let a property's name stand for its stored field, as in `replace(inputs, features=x)`."""
-
-    def decorate(record: Any) -> Any:
-        generated = record.__init__
-
-        @wraps(generated)
-        def initialize(self: Any, *values: Any, **fields: Any) -> None:
-            if name in fields:
-                fields[f"stored_{name}"] = fields.pop(name)
-            generated(self, *values, **fields)
-
-        record.__init__ = initialize
-        return record
-
-    return decorate
 
 
 @dataclass(frozen=True)
@@ -67,7 +45,7 @@ class CriticSpec:
     """The width of `CriticInputs.state_features`."""
 
 
-@_also_takes("features")
+@replayable
 @dataclass(frozen=True)
 class Inputs:
     """What an actor is called with. A critic gets one for each group.
@@ -103,7 +81,7 @@ class Inputs:
         return dense(self.stored_features)
 
 
-@_also_takes("state_features")
+@replayable
 @dataclass(frozen=True)
 class CriticInputs:
     """What a critic is called with."""

@@ -11,12 +11,14 @@ from mappo.config.keys import ModelConfig
 from mappo.models.changes import is_built_in
 from mappo.models.embedding import Features, SparseFeatures, dense, embed
 from mappo.models.features import Featurizer, Grid, Items, joined
+from mappo.models.replayable import replayable
 from mappo.models.sets import GraphEncoder, ItemEncoder, SetEncoder
 from mappo.trees import Tree
 
 FIRST_BIAS = 0.3  # the biases of an MLP's first layer start evenly spread within this of 0
 
 
+@replayable
 class ByGroup(nn.ModuleDict):
     """A `ModuleDict` that also takes names like `train` or `values`, as groups may have."""
 
@@ -45,6 +47,7 @@ def activation(config: ModelConfig) -> nn.Module:
     return nn.ReLU() if config.activation == "relu" else nn.Tanh()
 
 
+@replayable
 class Head(nn.Linear):
     """A linear layer whose few outputs come first in memory, where the softmax wants them."""
 
@@ -53,6 +56,7 @@ class Head(nn.Linear):
         return outputs.T.unflatten(0, x.shape[:-1])
 
 
+@replayable
 class Layers(nn.Sequential):
     """A `Sequential` that is built from a config. A slice of it is a plain one."""
 
@@ -61,6 +65,7 @@ class Layers(nn.Sequential):
         return nn.Sequential(*layer) if isinstance(index, slice) else layer
 
 
+@replayable
 class MLP(Layers):
     def __init__(
         self, inputs: int, hidden: Sequence[int], config: ModelConfig, embeds: bool = False
@@ -101,6 +106,7 @@ def encode(encoder: nn.Module, observation: Tree, features: Features, *extras: A
     return encoder(observation, features, *extras)
 
 
+@replayable
 class CNN(Layers):
     """Strided convolutions down to at most 8 x 8, then one that may cover a tiny board whole."""
 
@@ -125,6 +131,7 @@ class CNN(Layers):
         self.width = filters * cells
 
 
+@replayable
 class DefaultEncoder(nn.Module):
     """An encoder for each grid and list, then an MLP over those, the features and any extras."""
 
@@ -153,6 +160,7 @@ class DefaultEncoder(nn.Module):
         return run_mlp(self.mlp, [features, *seen, *extras])
 
 
+@replayable
 class ListEncoders(nn.Module):
     """A set encoder for each list and a graph encoder for each graph.
 
@@ -187,6 +195,7 @@ class ListEncoders(nn.Module):
         return [encoder(observation, context) for encoder in self.encoders]
 
 
+@replayable
 class OwnEncoder(nn.Module):
     """The user's encoder behind the same call. One more layer mixes in any extra inputs."""
 

@@ -5,8 +5,10 @@ from torch import Tensor, nn
 
 from mappo.models.changes import is_built_in
 from mappo.models.fused.gru_scan import gru_scan
+from mappo.models.replayable import replayable
 
 
+@replayable
 class Memory(nn.Module):
     """A GRU or an LSTM that can start afresh inside a sequence, for a model of your own.
 

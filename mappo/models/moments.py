@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from mappo.models.replayable import replayable
 from mappo.system.ranks import ALONE, Ranks
 
 FAR = 1e12  # a reading this far from the mean is taken for a marker, such as "nothing in range"
@@ -23,6 +24,7 @@ def spread(mean: Tensor, variance: Tensor, otherwise: float) -> Tensor:
     return torch.where(std > 1e-6 * mean.abs() + 1e-14, std, otherwise).float()
 
 
+@replayable
 class RunningMoments(nn.Module):
     """Standardises the last axis by all the rows that `update` has been shown."""
 

@@ -20,6 +20,7 @@ from mappo.models.layers import ByGroup, DefaultEncoder, OwnEncoder
 from mappo.models.memory import Memory
 from mappo.models.moments import RunningMoments
 from mappo.models.players import GroupPolicy, Player, call_model, initial_memory
+from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec, GroupSpec, View
 from mappo.system.ranks import Ranks
 from mappo.trees import Tree, tree_map
@@ -51,6 +52,7 @@ class OwnModels:
         return replace(self, per_group={}, **makers)
 
 
+@replayable
 class Networks(nn.Module):
     def __init__(
         self,
@@ -124,7 +126,8 @@ class Networks(nn.Module):
 
     def notice_own_code(self) -> None:
         """A layer or a hook of the user's may be put into a built-in model at any time."""
-        if not all(map(is_built_in, self.modules())):
+        models = [*(self.players[name] for name in self.trained), *self.critics]
+        if not all(is_built_in(layer) for model in models for layer in model.modules()):
             self.expect_own_code()
 
     def use_fused_memory(self) -> None:

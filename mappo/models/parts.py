@@ -18,6 +18,7 @@ from mappo.errors import UsageError
 from mappo.models.actions import ActionCodec
 from mappo.models.distribution import ILLEGAL, Action, Distribution, Noise
 from mappo.models.features import joined
+from mappo.models.replayable import replayable
 from mappo.models.torch_distribution import TorchDistribution
 from mappo.spaces import Leaf, Simplex
 from mappo.trees import Path, Tree, path_name
@@ -27,6 +28,7 @@ RULED_OUT = ILLEGAL / 10  # the actor's own -inf, which must still beat what the
 Choose = Callable[[Any, Any], Tensor]
 
 
+@replayable
 @dataclass(frozen=True)
 class Part:
     """A leaf of the action space, or one entry of a leaf."""
@@ -55,6 +57,7 @@ class Part:
         return Part(f"{self.name}[{index}]", (), sizes, self.start + index, logit)
 
 
+@replayable
 @dataclass(frozen=True)
 class Choice:
     """One call of `choose`."""
@@ -64,6 +67,7 @@ class Choice:
     action: Action  # of this part alone
 
 
+@replayable
 class PartByPart:
     """Stands in for `Distribution`. It has no `kl`, as that would take a sum over all actions."""
 

@@ -17,12 +17,14 @@ from mappo.models.distribution import ILLEGAL, Action, Distribution, Noise
 from mappo.models.features import Featurizer
 from mappo.models.inputs import ActorSpec, Inputs
 from mappo.models.parts import PartByPart
+from mappo.models.replayable import replayable
 from mappo.spec import GroupSpec, Slots
 from mappo.trees import Tree, tree_map
 
 LOG_STD_RANGE = (-5.0, 2.0)
 
 
+@replayable
 @dataclass(frozen=True)
 class ActorState:
     """All that a group carries from one step to the next."""
@@ -37,6 +39,7 @@ class ActorState:
         return replace(self, previous_reward=self.previous_reward + reward)
 
 
+@replayable
 @dataclass(frozen=True)
 class Decisions:
     """What one group chose, as in `rollout.decisions[GROUP]`."""
@@ -49,6 +52,7 @@ class Decisions:
     """`[T, B, A, outputs]`: what the actor returned, if the KL penalty can use it."""
 
 
+@replayable
 @dataclass(frozen=True)
 class PolicyStep:
     """What one group saw and chose at one step."""
@@ -88,6 +92,7 @@ def initial_memory(model: Any, batch: int, device: torch.device) -> Tree:
     return tree_map(lambda x: x.detach().to(device).clone(), memory)
 
 
+@replayable
 class Player(nn.Module):
     """Reads a group's observations and writes its actions. It holds no state of play."""
 
@@ -131,6 +136,7 @@ class Player(nn.Module):
         raise NotImplementedError
 
 
+@replayable
 class GroupPolicy(Player):
     """One actor, shared by a group's agents."""
 
@@ -163,8 +169,8 @@ class GroupPolicy(Player):
         return replace(inputs, agent_id=one_hot.expand(*inputs.first.shape, -1))
 
     def forward(self, inputs: Inputs, memory: Tree) -> tuple[Distribution | PartByPart, Tree]:
-        inputs, bfloat16 = self.with_agent_id(inputs), self.autocast and self.training
-        outputs, memory = call_model(self.actor, inputs, memory, bfloat16)
+        inputs = self.with_agent_id(inputs)
+        outputs, memory = call_model(self.actor, inputs, memory, self.autocast)
         return self.distribution(outputs, inputs), memory
 
     def distribution(self, outputs: Tree, inputs: Inputs) -> Distribution | PartByPart:

@@ -4,9 +4,11 @@ import torch
 
 from mappo.models.distribution import Action, Distribution
 from mappo.models.players import ActorState, Player, PolicyStep
+from mappo.models.replayable import replayable
 from mappo.spec import Slots
 
 
+@replayable
 class RandomPlayer(Player):
     """Uniform over the legal actions, and between a Box's bounds."""
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mappo.models.features import Items
+from mappo.models.replayable import replayable
 from mappo.trees import Path, Tree, tree_get
 
 ROUNDS = 2  # of messages, so a node learns of others up to this many edges away
@@ -21,6 +22,7 @@ SCORE_GAIN, TOTAL_GAIN = 16.0, 0.3
 MakeLayer = Callable[[int], nn.Module]  # one hidden layer, from the width of its input
 
 
+@replayable
 class ItemEncoder(nn.Module):
     """Encodes each item of a list, together with a `context [..., width]` that all items share."""
 
@@ -36,6 +38,7 @@ class ItemEncoder(nn.Module):
         return self.encoder(tree, features, [context]), present
 
 
+@replayable
 class Pool(nn.Module):
     """Sums up a set: attention picks out single items, and a total and the size serve to count."""
 
@@ -56,6 +59,7 @@ class Pool(nn.Module):
         return torch.cat([picked, total, count.log1p()], -1)
 
 
+@replayable
 class SetEncoder(nn.Module):
     def __init__(self, items: ItemEncoder, width: int) -> None:
         super().__init__()
@@ -66,6 +70,7 @@ class SetEncoder(nn.Module):
         return self.pool(*self.items(observation, context))
 
 
+@replayable
 class GraphEncoder(nn.Module):
     """Passes messages both ways along the edges, and then pools the nodes as a set."""
 
@@ -95,6 +100,7 @@ class GraphEncoder(nn.Module):
         return self.pool(x, present)
 
 
+@replayable
 class Messages(nn.Module):
     """One round. An edge sends one message to its head and another to its tail."""
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from mappo.errors import UsageError
 from mappo.models.inputs import ActorSpec, Inputs
+from mappo.models.replayable import replayable
 
 # An observation has a row for each other ally and each enemy, and then the unit's own numbers.
 ROW, OWN = 13, 10
@@ -15,6 +16,7 @@ ROW_SCALE = (3, 4, 4, 1, 1, 1, 2, 1, 1, 1, 1, 1, 1)
 OWN_CENTRE = (0.5, 0.5, 0.5, 0.5, 0, 0, 0, 0, 0, 0)
 
 
+@replayable
 class SmaxActor(nn.Module):
     """The actor of the preset `smax`, for SMAX's lists of units and discrete actions.
 

@@ -9,11 +9,13 @@ from torch.distributions import Distribution, Independent, TransformedDistributi
 from mappo.errors import UsageError
 from mappo.models.actions import Shares
 from mappo.models.distribution import Action, Noise
+from mappo.models.replayable import replayable
 from mappo.system.torch_state import borrowed_torch_stream
 
 EDGE = 1e-6  # values stay this far inside an interval, at whose ends a density may be infinite
 
 
+@replayable
 class TorchDistribution:
     """Over `[T, B, A, numbers]`. One on a fixed interval is stretched to -1 and 1, the bounds."""
 

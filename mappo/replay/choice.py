@@ -10,7 +10,7 @@ from mappo.algorithm.execution import AS_WRITTEN, Replay
 from mappo.algorithm.minibatches import Chunking
 from mappo.config import Config
 from mappo.models.networks import Networks
-from mappo.replay.compiled import Compiled
+from mappo.replay.compiled import CompiledReplay
 from mappo.replay.guards import NotReplayable, dependencies
 
 
@@ -18,7 +18,7 @@ def choose_replay(config: Config, networks: Networks, chunking: Chunking, thread
     """torch.compile, or tapes if the config allows them and the parts of torch they need work."""
     device = torch.device(config.device)
     if config.compile and config.replay != "off":
-        return Compiled(config.replay == "all")
+        return CompiledReplay(config.replay == "all")
     if device.type != "cpu" or switched_off(config, device):
         return AS_WRITTEN
     if problem := tape_problem():
@@ -53,10 +53,12 @@ def describe(config: Config, networks: Networks) -> list[str]:
     if device.type != "cpu" and len(verdicts) > 1:  # one graph holds all the models, or none
         verdicts = {k.removesuffix(" and from CUDA graphs"): x for k, x in verdicts.items()}
         verdicts.pop("from CUDA graphs", None)
-    return [
-        f"{', '.join(parts[:4])}{f' and {len(parts) - 4} more' * (len(parts) > 4)}: {verdict}"
-        for verdict, parts in verdicts.items()
-    ]
+    return [f"{_first_few(parts)}: {verdict}" for verdict, parts in verdicts.items()]
+
+
+def _first_few(parts: list[str]) -> str:
+    more = f" and {len(parts) - 4} more" if len(parts) > 4 else ""
+    return ", ".join(parts[:4]) + more
 
 
 def tape_problem() -> str | None:
@@ -67,7 +69,7 @@ def tape_problem() -> str | None:
 
         x, layer = torch.arange(3.0, device="cpu"), nn.ReLU()
         with suppress(NotReplayable):  # which says nothing about torch
-            dependencies(choose_replay, [x, layer], own_code=True)
+            dependencies(layer.forward, [x, layer], own_code=True)
         with Recording([x := alias(x[1:])], most_calls=10) as recording:
             result = layer(x) * 2
         recording.finish(result)

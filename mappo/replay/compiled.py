@@ -4,7 +4,7 @@ Each of these is traced whole. torch watches what a trace read, and traces again
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -25,18 +25,24 @@ Function = Callable[..., Any]
 MOST_LENGTHS = 3
 
 
-class Compiled(Replay):
+class CompiledReplay(Replay):
     def __init__(self, own_code: bool, backend: str = "inductor") -> None:
         self._own_code, self.backend = own_code, backend
         self._functions: dict[Function, Function] = {}
 
     def __call__(self, method: Any, *parts: object) -> Any:
+        return self._kept(method, parts, self._wrapped)
+
+    def task_step(self, method: Any) -> Any:
+        return self._kept(method, (), partial(Fused, backend=self.backend))
+
+    def _kept(self, method: Any, parts: Sequence[object], wrap: Function) -> Any:
         try:
             dependencies(method, parts, self._own_code)
         except NotReplayable:
             return method
         if method not in self._functions:
-            self._functions[method] = self._wrapped(method)
+            self._functions[method] = wrap(method)
         return self._functions[method]
 
     def _wrapped(self, method: Any) -> Function:
@@ -47,8 +53,6 @@ class Compiled(Replay):
             return Fused(owner.loss, self.backend, then=partial(_gradient, owner))
         if function is Networks.values:
             return partial(_values, method, Fused(method, self.backend), set())
-        if function.__module__.startswith("mappo_envs."):
-            return Fused(method, self.backend)
         return method
 
 
@@ -67,8 +71,8 @@ class Fused:
     def __call__(self, *arguments: Any) -> Any:
         try:
             return self._then(self._call(*arguments))  # a backward pass compiles when it first runs
-        except Exception as error:
-            if self._call is self._method or not type(error).__module__.startswith("torch._"):
+        except Exception as error:  # one of the method's own comes again when it runs as written
+            if self._call is self._method:
                 raise
             why = str(error).strip().partition("\n")[0]
         self._call = self._method

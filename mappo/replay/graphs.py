@@ -17,10 +17,9 @@ from typing import Any
 import torch
 
 from mappo.algorithm.execution import Replay
-from mappo.errors import MappoWarning, RunError
+from mappo.errors import MappoWarning
 from mappo.replay.cuda_recorder import CudaRecorder
 from mappo.replay.guards import NotReplayable, dependencies
-from mappo.replay.python_state import PythonState, first_change, global_streams
 from mappo.replay.recording import Recording
 from mappo.replay.snapshot import Snapshot, agree, named_generators, written_tensors
 from mappo.trees import tree_items, tree_map
@@ -64,10 +63,10 @@ class CudaReplay(Replay):
         *,
         own_code: bool,
         compiled: bool = False,
-        task: Callable[[], dict[str, object]] = dict,  # its parts by name, as they are now
         skipped: Collection[tuple[int, str]] = (),
+        promised: object = None,  # both as in `dependencies`
     ) -> None:
-        self._what, self._recorder, self._device, self._task = what, recorder, device, task
+        self._what, self._recorder, self._device, self._promised = what, recorder, device, promised
         self._own_code, self._compiled, self._skipped = own_code, compiled, skipped
         self._dependencies: list[Any] = []
         self.failed = self._warned = False
@@ -78,14 +77,18 @@ class CudaReplay(Replay):
         if self.failed:
             return method
         try:
-            found = dependencies(method, parts, self._own_code, self._skipped)
+            found = dependencies(method, parts, self._own_code, self._skipped, self._promised)
         except NotReplayable as why:
             self._warn(f"{why}.")
             return method
         if found != self._dependencies:
             self._dependencies = found
-            self._start_over("an attribute of a model")
+            self._start_over("an attribute of the task or of a model")
         return lambda *given: self._run(partial(method, *given))
+
+    def forget(self) -> None:
+        """Something has changed that the dependencies do not show."""
+        self._dependencies = []
 
     def _start_over(self, changed: str | None = None) -> None:
         self._calls, self._restarts = 0, self._restarts + 1
@@ -95,9 +98,8 @@ class CudaReplay(Replay):
             self._warn(f"{changed} changes in Python in every update. {_IN_PLACE}")
 
     def _run(self, function: Callable[[], Any]) -> Any:
-        changed = self._calls and first_change(self._task_state, self._look())  # by a callback
-        if changed or self._calls == PROVE_EVERY:
-            self._start_over(changed or None)
+        if self._calls == PROVE_EVERY:
+            self._start_over()
         self._calls += 1
         if self._graph:
             outputs, replay = self._graph
@@ -110,24 +112,16 @@ class CudaReplay(Replay):
             self._watched, outputs = self._watch(function)
         else:
             outputs = self._prove(function, self._watched)
-        self._task_state: dict[str, Any] = {} if self.failed else self._look()
         return outputs
-
-    def _look(self) -> dict[str, Any]:
-        state = PythonState(self._task())
-        return state.values | state.places
 
     def _watch(self, function: Callable[[], Any]) -> tuple[Watching, Any]:
         """An eager call, with a note of its kernels. Gives up if no graph could stand for it."""
-        before = PythonState(self._task()).values | global_streams()
         stance = torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
         with stance, Watching() as recording:
             outputs = function()
         recording.finish(outputs)
         if recording.problem:
             self._give_up(f"{recording.problem}.")
-        elif moved := first_change(before, PythonState(self._task()).values | global_streams()):
-            self._give_up(f"{moved} changes in Python, which a replay skips. {_IN_PLACE}")
         elif any(x.device.type != self._device.type for x in recording.outside.values()):
             self._give_up(f"it uses a tensor that is on the CPU. {_IN_PLACE}")
         return recording, outputs
@@ -157,7 +151,6 @@ class CudaReplay(Replay):
             self._give_up(wait)
             return outputs
         outputs, end = tree_map(torch.clone, outputs), snapshot()
-        python = PythonState(self._task())
         try:
             captured, replay = self._graph = self._recorder.record(function, generators)
             for _ in range(2):  # what is trusted is a replay that follows another
@@ -169,12 +162,6 @@ class CudaReplay(Replay):
         except RuntimeError as error:
             cause = error.__context__ or error  # ending a broken capture raises once more
             self._give_up(str(cause).partition("\n")[0])
-            python.put_back()  # as the capture broke off in the middle of the call
-            if moved := first_change(python.values, PythonState(self._task()).values):
-                raise RunError(
-                    f"A failed CUDA graph has left {moved} halfway through a rollout. Resume with "
-                    "cuda_graphs=false."
-                ) from error
         end.restore()
         return outputs
 

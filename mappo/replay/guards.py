@@ -4,11 +4,10 @@ A replay skips all Python. So before each rollout and each update, every layer, 
 method that the Python could read is listed, and the list is compared with the one before.
 """
 
-import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from itertools import chain
-from types import FunctionType, NoneType
+from types import ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -21,16 +20,16 @@ from mappo.algorithm.execution import Replay
 from mappo.models.changes import STOCK_LAYERS, has_hooks
 from mappo.models.inputs import ActorSpec, CriticSpec
 from mappo.models.networks import Networks
+from mappo.models.players import GroupPolicy, Player
+from mappo.models.replayable import AS_DECLARED, is_replayable, note_members
 from mappo.spaces import Leaf
-from mappo.spec import BatchedEnv, EnvSpec, GroupSpec
+from mappo.spec import BatchedEnv, EnvSpec, GroupSpec, Outcome, Slots, TimeStep, View
 from mappo.system.ranks import Ranks
 
-OURS = ("mappo.algorithm.", "mappo.models.", "mappo.adapters.wrappers", "mappo.spec", "mappo_envs.")
 _VALUES = (
     *(NoneType, slice, int, float, str, np.generic, torch.device, torch.dtype, torch.Generator),
     *(Leaf, GroupSpec, EnvSpec, ActorSpec, CriticSpec, Ranks, Replay, Space, BaseModel),
 )
-_PACKAGES = ("mappo", "mappo_envs", "torch", "gymnasium", "numpy", "PIL")  # what OURS import
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
 
 
@@ -43,20 +42,20 @@ def dependencies(
     parts: Sequence[object],
     own_code: bool,
     skipped: Collection[tuple[int, str]] = (),
+    promised: object = None,
 ) -> list[Any]:
     """A list that stays equal for as long as `method`, which runs `parts`, does the same work.
 
     `own_code` allows the user's classes and functions. `skipped` names attributes to leave out.
+    `promised` is a user's task that declares that it can be replayed, and is not looked into.
     """
     if torch.is_anomaly_enabled() or torch.is_autocast_enabled("cpu"):
         raise NotReplayable("anomaly detection or autocast is on")
-    if is_foreign(method) and not (own_code and hasattr(method, "__self__")):
-        raise NotReplayable("a method is overridden")
-    found, seen = list[Any]([_SOURCE.functions()]), set()
-    # A method depends on its object too. The training loop is left out, since it holds everything:
-    # for its methods, `parts` must name all that they run.
     owner = getattr(method, "__self__", None)
-    waiting: list[Any] = [*parts, None if _home(owner).startswith("mappo.training.") else owner]
+    if not (is_replayable(getattr(method, "__func__", method)) or (own_code and owner is not None)):
+        raise NotReplayable("a method is overridden")
+    found, seen = list[Any]([_SOURCE.members()]), {id(promised)}
+    waiting: list[Any] = [*parts, owner]
     while waiting:
         x = waiting.pop()
         if (kind := _kind(x.__class__)) == "value":
@@ -64,6 +63,8 @@ def dependencies(
         elif kind == "container":
             found.append(len(x))
             waiting += x.values() if isinstance(x, dict) else x
+        elif kind == "record":
+            waiting += vars(x).values()
         elif kind == "tensor":
             if x._backward_hooks or x._post_accumulate_grad_hooks:
                 raise NotReplayable("a weight has a hook")
@@ -94,6 +95,7 @@ def _kind(cls: Any) -> str:
     kinds: dict[str, Any] = {
         "value": _VALUES,
         "container": (dict, list, tuple, set),
+        "record": (Slots, View, Outcome, TimeStep),
         "tensor": Tensor,
     }
     return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
@@ -104,71 +106,52 @@ def _attributes(x: Any, own_code: bool, skipped: Collection[tuple[int, str]]) ->
     cls, is_module, methods = type(x), isinstance(x, nn.Module), []
     if is_module and has_hooks(x):
         raise NotReplayable(f"a {cls.__name__} has a hook")
-    if not (cls in STOCK_LAYERS or cls.__module__.startswith(OURS)):
-        if cls.__module__.startswith("mappo."):
+    if not (cls in STOCK_LAYERS or is_replayable(cls)):
+        if isinstance(x, Player) and not isinstance(x, GroupPolicy):
             raise NotReplayable("it is a script or another run's policy")
+        if not is_module and (hasattr(x, "step") or any(map(is_replayable, cls.__mro__))):
+            raise NotReplayable(f"{cls.__name__} takes the place of an environment or a learner")
         if not own_code:
             name = getattr(x, "__qualname__", cls.__name__)
             raise NotReplayable(f"{name} is not built in; replay=all replays it too")
-        bases = [base.__module__ for base in cls.__mro__]
-        if not is_module and (hasattr(x, "step") or any(base.startswith(OURS) for base in bases)):
-            raise NotReplayable(f"{cls.__name__} takes the place of an environment or a learner")
         if not is_module:
             return {}
-        own = (base for base in cls.__mro__[:-1] if not base.__module__.startswith("torch."))
+        own = (base for base in cls.__mro__ if base not in nn.Module.__mro__)
         methods = [y for base in own for y in vars(base).values() if hasattr(y, "__get__")]
     kept = (k for k in vars(x) if k not in _BOOKKEEPING and (id(x), k) not in skipped)
     return {k: vars(x)[k] for k in kept} | {"methods": methods}
 
 
 class _Source:
-    """The functions and constants of our modules and classes, and of the stock layers."""
+    """The functions and constants of the declared classes, their modules, and the stock layers."""
 
     def __init__(self) -> None:
-        self._imported = 0
+        self._live: list[Iterable[Any]] = []
         self._seen: list[Any] = []
 
-    def functions(self) -> list[Any]:
+    def members(self) -> list[Any]:
         """Refuses if the user has put a function of their own in the place of one."""
-        if self._imported != len(sys.modules):
-            self._imported = len(sys.modules)
-            modules = [x for name, x in sys.modules.copy().items() if name.startswith(OURS)]
-            classes = {x for m in modules for x in vars(m).values() if isinstance(x, type)}
-            ours = (x for x in classes if x.__module__.startswith(OURS))
-            self._owners: list[Any] = [
-                *modules,
-                *sorted(ours, key=id),
-                *STOCK_LAYERS,
-                nn.functional,
-            ]
-            self._live = [vars(owner).values() for owner in self._owners]
+        if len(self._live) != len(AS_DECLARED):
+            self._live = [vars(owner).values() for owner in AS_DECLARED]
         seen = list(chain.from_iterable(self._live))
         if seen != self._seen:
-            named = [(o, k, x) for o in self._owners for k, x in vars(o).items()]
-            self._kept = [x for _, k, x in named if callable(x) or not k.startswith("__")]
-            self._replaced = [f"{o.__name__}.{k}" for o, k, x in named if is_foreign(x)]
+            for module in [x for x in AS_DECLARED if isinstance(x, ModuleType)]:
+                note_members(module)  # what it defines after its last declaration
+            named = [(o, k, x) for o in AS_DECLARED for k, x in vars(o).items()]
+            self._kept = [x for _, k, x in named if _is_code(x) or not k.startswith("__")]
+            self._replaced = [
+                f"{owner.__name__}.{name}"
+                for owner, name, x in named
+                if _is_code(x) and x is not AS_DECLARED[owner].get(name)
+            ]
             self._seen = seen
         if self._replaced:
             raise NotReplayable(f"{self._replaced[0]} is replaced")
         return self._kept
 
 
-def _home(x: Any) -> str:
-    """The module that holds the code of `x`. Neither `wraps` nor `no_grad` hides it."""
-    x = getattr(x, "__func__", None) or getattr(x, "fget", None) or getattr(x, "func", x)
-    if isinstance(x, FunctionType):
-        home = str(x.__globals__.get("__name__"))
-        decorator = home.startswith(("torch.", "contextlib")) and hasattr(x, "__wrapped__")
-        return _home(vars(x)["__wrapped__"]) if decorator else home
-    return str((x if isinstance(x, type) else type(x)).__module__)
-
-
-def is_foreign(x: Any) -> bool:
-    if not (callable(x) or isinstance(x, property | classmethod)):
-        return False
-    package = _home(x).partition(".")[0]
-    standard = package in sys.stdlib_module_names and package != "unittest"  # which makes mocks
-    return not standard and package not in _PACKAGES
+def _is_code(x: Any) -> bool:
+    return callable(x) or isinstance(x, property | classmethod)
 
 
 _SOURCE = _Source()

@@ -2,77 +2,86 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from mappo.adapters.batched.observed_masks import MaskedByObservation
 from mappo.algorithm.collector import Collector
 from mappo.algorithm.execution import AS_WRITTEN
 from mappo.config import Config
+from mappo.models.replayable import is_replayable, replayable
 from mappo.replay.cuda_recorder import CudaRecorder
 from mappo.replay.guards import is_all_ours
-
-if TYPE_CHECKING:
-    from mappo_envs.device_clock import DeviceClock
-    from mappo_envs.staggered import StaggeredClock
 
 T = TypeVar("T")
 
 
+@replayable
+def whole_rollout(collect: Callable[[], T]) -> T:
+    """What is replayed in place of the loop's own method, which would depend on all of the loop."""
+    return collect()
+
+
 class Phases:
-    def __init__(self, config: Config, task: Any, batched: bool, collector: Collector) -> None:
-        self._config, self._task, self._batched, self._collector = config, task, batched, collector
+    def __init__(self, config: Config, task: Any, collector: Collector) -> None:
+        self._config, self._task, self._collector = config, task, collector
         self._rollout = self.update = AS_WRITTEN
-        self._clock: DeviceClock | StaggeredClock | None = None
+        self._graph: Any = None  # the rollout's, if it may get one
+        self._clock: Any = None  # a `Lockstep` task's, in compiled or captured rollouts
+        self._built_in = is_replayable(type(task)) and hasattr(task, "clock_for_replay")
         self._compiled = config.compile and config.replay != "off"
-        if self._compiled:
-            self._keep_time_on_device()
-        elif is_built_in(task) and (task.staggered or collector.length % task.length == 0):
-            # A whole rollout is one tape. That skips a step counter in Python, so the rollout must
-            # hold whole episodes, after which the counter is back where it was. Staggered episodes
-            # are counted in a tensor.
-            self._rollout = collector.replay
+        if self._built_in and self._compiled:
+            self._set_clock()
+        elif self._built_in and task.repeats_after(collector.length):
+            self._rollout = collector.replay  # a whole rollout is one tape
 
     def use_graphs(self, recorder: CudaRecorder, why_not_update: str | None) -> None:
         from mappo.replay.graphs import CudaReplay, warn_eager
 
-        config, collector = self._config, self._collector
+        config, collector, task = self._config, self._collector, self._task
         device, own_code = collector.rollout.done.device, config.replay == "all"
         graph = partial(CudaReplay, recorder, device, own_code=own_code, compiled=self._compiled)
-        if self._batched and getattr(self._task, "fits_cuda_graph", True):
-            self._keep_time_on_device()
-            self._rollout = graph(
-                "The rollout",
-                task=lambda: {"task": self._task, "collector.env": collector.env},
-                skipped={
-                    (id(collector), "env"),
-                    (id(collector), "metrics"),
-                    (id(collector), "abandoned"),
-                },
-            )
+        if why_not_rollout := self._why_rollout_needs_host():
+            warn_eager("The rollout", why_not_rollout)
         else:
-            warn_eager("The rollout", "that needs a tensor task, and this one steps in Python.")
+            skipped = {(id(collector), "metrics"), (id(collector), "abandoned")}
+            self._rollout = self._graph = graph(
+                "The rollout",
+                skipped=skipped | {(id(task), "clock")},
+                promised=None if self._built_in else task,
+            )
         if why_not_update:
             warn_eager("The update", why_not_update)
         else:
             self.update = graph("The update")
 
     def collect(self, method: Callable[[], T]) -> T:
-        replayed = self._rollout(method, self._collector.networks, self._collector)
-        wanted = self._compiled or replayed is not method
-        if self._clock and not self._clock.fits():
-            self._keep_time_on_device()
-        if self._clock and wanted and self._clock.fits() and is_all_ours(self._collector.env):
+        collector = self._collector
+        if self._clock and not (self._clock.fits() or self._set_clock()):
+            return method()
+        replayed = self._rollout(whole_rollout, collector.networks, collector)
+        if self._clock and (
+            replayed is not whole_rollout or (self._compiled and is_all_ours(collector.env))
+        ):
             with self._clock.rollout():
-                return replayed()
-        return replayed()
+                return replayed(method)
+        return replayed(method)
 
     def task_changed(self) -> None:
-        """A graph holds the task's Python numbers as they were, so it is captured again."""
+        """A graph holds a task's Python numbers as they were, so it is captured again."""
+        if self._graph:
+            self._graph.forget()
 
-    def _keep_time_on_device(self) -> None:
-        if is_built_in(self._task):
-            steps = self._collector.replay if self._compiled else AS_WRITTEN
-            self._clock = self._task.clock_on_device(self._collector.length, steps)
+    def _why_rollout_needs_host(self) -> str | None:
+        task = self._task.task if isinstance(self._task, MaskedByObservation) else self._task
+        if not vars(type(task)).get("fits_cuda_graph"):
+            return "that needs a tensor task whose own class declares fits_cuda_graph = True."
+        if hasattr(task, "clock_for_replay") and not self._set_clock():
+            return (
+                f"its task counts in Python, so rollout.length must be a multiple of {task.length}."
+            )
+        return None
 
-
-def is_built_in(task: object) -> bool:
-    return type(task).__module__.startswith("mappo_envs.")
+    def _set_clock(self) -> bool:
+        """Returns whether the new clock can keep the time of the next rollout."""
+        self._clock = self._task.clock_for_replay(self._collector.length, self._collector.replay)
+        return self._clock.fits()

@@ -15,7 +15,7 @@ from tests.envs.short import lasting
 def test_rollouts_of_any_length_are_the_same(name, steps, start):
     task, plain = (TASKS[name](3, **lasting(name, 6)) for _ in range(2))
     view, rng = [x.reset(0) for x in (task, plain)][1], np.random.default_rng(0)
-    clock, task.clock, plain.clock = task.clock_on_device(steps), start, start
+    clock, task.clock, plain.clock = task.clock_for_replay(steps), start, start
     for _ in range(4):
         with clock.rollout():
             for _ in range(steps):

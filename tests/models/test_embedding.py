@@ -106,8 +106,8 @@ def test_the_users_code_gets_the_one_hots():
     inputs = collect(trainer).inputs
     assert torch.equal(inputs.state_features, nn.functional.one_hot(inputs.state, 300).float())
     other = torch.rand(8, 4, 300)
-    assert replace(inputs, state_features=other).state_features is other
-    assert replace(inputs.groups["agent"], features=other).features is other
+    assert replace(inputs, stored_state_features=other).state_features is other
+    assert replace(inputs.groups["agent"], stored_features=other).features is other
 
 
 @pytest.mark.parametrize(("layer", "place"), [("", 1), (".mlp", 0), (".mlp.0", 0)])

@@ -10,6 +10,7 @@ from torch import nn
 import mappo
 from mappo.algorithm import losses
 from mappo.cli import main
+from mappo.models.layers import Head
 from tests.algorithm.training import default_trainer, run, weights
 from tests.replay.watching import REPLAYED, python_calls
 
@@ -101,3 +102,24 @@ def test_training_goes_on_without_a_private_part_of_torch(damage, monkeypatch):
         trainer = default_trainer("mappo/spread")
     assert python_calls(trainer) == python_calls(plain) == REPLAYED
     assert torch.equal(weights(trainer.networks), weights(plain.networks))
+
+
+def in_place_of_head(trainer, cls):
+    trainer.networks.players["agent"].actor.head.__class__ = cls
+    run(trainer, 2)
+    return "GroupPolicy.step" not in python_calls(trainer)
+
+
+@pytest.mark.tapes
+def test_a_class_is_replayed_if_it_says_so_itself_wherever_its_file_lies(monkeypatch):
+    monkeypatch.setattr(Head, "__module__", "moved.elsewhere")
+    subclass = type("Subclass", (Head,), {"__module__": "mappo.models.layers"})
+    assert in_place_of_head(default_trainer("mappo/spread"), Head)
+    assert not in_place_of_head(default_trainer("mappo/spread"), subclass)
+
+
+@pytest.mark.tapes
+def test_the_preset_of_make_train_plays_its_whole_rollout_from_one_tape():
+    trainer = mappo.Trainer(mappo.Config.load("spread", "device=cpu"))
+    run(trainer, 2)
+    assert not python_calls(trainer, REPLAYED | {"Collector.collect", "Lockstep.step"})

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import mappo
-from mappo.replay.compiled import Compiled, Fused
+from mappo.replay.compiled import CompiledReplay, Fused
 from mappo.trees import named_leaves
 from mappo_envs import TASKS
 from tests.algorithm.training import run, small_trainer
@@ -50,7 +50,7 @@ def test_each_task_traces_whole(name):
     views = [x.reset(0) for x in (task, plain)]
     draw = {k: torch.as_tensor(x.action_space.sample()) for k, x in task.spec.groups.items()}
     actions = {k: x.expand(*views[0].groups[k].live.shape, *x.shape) for k, x in draw.items()}
-    with task.clock_on_device(4, Compiled(False, traced(traces))).rollout():
+    with task.clock_for_replay(4, CompiledReplay(False, traced(traces))).rollout():
         for _ in range(4):
             steps = [x.step(actions) for x in (task, plain)]
     assert len(traces) == 2

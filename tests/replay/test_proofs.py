@@ -1,12 +1,9 @@
 """Tasks built to break replay. Each must get a warning, and train as it does eagerly."""
 
-import itertools
-import random
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
@@ -15,17 +12,16 @@ import mappo
 from mappo.spec import EnvSpec
 from mappo_envs.lockstep import Lockstep, team
 from mappo_envs.spread import Spread
-from tests.algorithm import small_tasks
 from tests.algorithm.training import run, small_trainer
 from tests.replay.capture import ONCE, Tape, TapeRecorder, assert_same_training
-
-STEPS = 0
 
 
 def paying(bonus, **attributes):
     """A task whose episodes fill a rollout, and which adds `bonus(task)` to each reward."""
 
     class Task(Spread):
+        fits_cuda_graph = True
+
         def __init__(self, num_envs, device="cpu"):
             super().__init__(num_envs, device, max_cycles=8)
             vars(self).update({name: make(self) for name, make in attributes.items()})
@@ -35,27 +31,6 @@ def paying(bonus, **attributes):
             self.reward["agent"].add_(bonus(self))
 
     return Task
-
-
-def late_counter(task):
-    task.steps += 1
-    return float(task.steps > 40)  # long after the proof
-
-
-def counter_in_helper(task):
-    task.helper.counts[0] += 1
-    return float(task.helper.counts[0] > 40)
-
-
-def counter_in_class(task):
-    type(task).steps = getattr(task, "steps", 0) + 1
-    return float(task.steps > 60)
-
-
-def counter_in_global(task):
-    global STEPS
-    STEPS += 1
-    return 0.0
 
 
 def rebound_in_helper(task):
@@ -77,19 +52,6 @@ def zeros(task):
     return torch.zeros_like(task.reward["agent"])
 
 
-class Elsewhere:
-    @staticmethod
-    def count(task):
-        return [setattr(small_tasks, "STEPS", vars(small_tasks).get("STEPS", 0) + 1) or 0.0][0]
-
-
-class Slotted:
-    __slots__ = ("steps",)
-
-    def __init__(self, task):
-        self.steps = 0
-
-
 class Wrapper:
     def __init__(self, task):
         self.task, self.steps = task, 0
@@ -108,6 +70,8 @@ class Wrapper:
 class Masked(Lockstep):
     """Its episodes of 6 steps do not fill a rollout of 8."""
 
+    fits_cuda_graph = True
+
     def __init__(self, num_envs, device="cpu"):
         mask = torch.ones(num_envs, 2, 3, device=device)
         group = team("agent", 2, Dict(action_mask=Box(0, 1, (3,))), Discrete(3))
@@ -125,32 +89,19 @@ def wrapped(num_envs, device="cpu"):
     return Wrapper(Spread(num_envs, device, max_cycles=8))
 
 
+class Counting(Spread):
+    """It pays more long after any proof, and does not say that it fits a graph."""
+
+    steps = 0
+
+    def _advance(self, actions):
+        super()._advance(actions)
+        self.steps += 1
+        self.reward["agent"].add_(float(self.steps > 40))
+
+
 BREAKERS = {
-    "counter": (lambda: paying(late_counter, steps=lambda _: 0), r"task\.steps changes"),
-    "counter in a helper": (
-        lambda: paying(counter_in_helper, helper=lambda _: SimpleNamespace(counts=np.zeros(1))),
-        r"task\.helper\.counts changes",
-    ),
-    "counter in slots": (
-        lambda: paying(lambda x: late_counter(x.helper), helper=Slotted),
-        r"task\.helper\.steps changes",
-    ),
-    "counter in the class": (lambda: paying(counter_in_class), r"__class__\.steps changes"),
-    "counter in a global": (lambda: paying(counter_in_global), r"\.STEPS changes"),
-    "iterator": (
-        lambda: paying(lambda x: float(next(x.count) > 40), count=lambda _: itertools.count()),
-        r"task\.count changes",
-    ),
-    "generator": (
-        lambda: paying(lambda x: next(x.pay), pay=lambda _: (n > 40 for n in itertools.count())),
-        r"task\.pay changes",
-    ),
-    "counter in a module": (lambda: paying(Elsewhere.count), r"small_tasks\.STEPS changes"),
-    "own stream": (
-        lambda: paying(lambda x: float(x.rng.random() > 0.98), rng=lambda _: random.Random(0)),
-        r"task\.rng changes",
-    ),
-    "global stream": (lambda: paying(lambda _: 0 * np.random.rand()), "state of numpy.random"),
+    "subclass": (lambda: partial(Counting, max_cycles=8), "own class declares fits_cuda_graph"),
     "rebound in a helper": (
         lambda: paying(rebound_in_helper, helper=lambda x: SimpleNamespace(total=zeros(x))),
         "replaced by a new one",
@@ -167,8 +118,8 @@ BREAKERS = {
         lambda: paying(lambda x: x.reward["agent"].sum().item()),
         r"values, at .*test_proofs.py:\d+",
     ),
-    "wrapper": (lambda: wrapped, r"task\.steps changes"),
-    "masks in the observation": (lambda: Masked, r"\.clock changes"),
+    "wrapper": (lambda: wrapped, "own class declares fits_cuda_graph"),
+    "masks in the observation": (lambda: Masked, "a multiple of 6"),
 }
 
 
@@ -177,8 +128,8 @@ def test_a_task_that_breaks_replay_is_told_why_and_trains_eagerly(name):
     make, why = BREAKERS[name]
     replayed, eager = (small_trainer(make(), ONCE) for _ in range(2))
     recorder = TapeRecorder()
-    replayed.loop.replay_graphs(recorder)
     with pytest.warns(mappo.MappoWarning, match=f"The rollout runs without a CUDA graph: .*{why}"):
+        replayed.loop.replay_graphs(recorder)
         assert_same_training(replayed, eager, updates=8)
     assert recorder.graphs == 1  # the update's
 
@@ -187,8 +138,8 @@ def test_a_task_that_breaks_replay_is_told_why_and_trains_eagerly(name):
 @pytest.mark.parametrize("name", BREAKERS)
 def test_a_task_that_breaks_replay_trains_eagerly_on_a_gpu(name):
     runs = ({"device": "cuda", "precision": "float32", "cuda_graphs": x} for x in (True, False))
-    replayed, eager = (small_trainer(BREAKERS[name][0](), keys) for keys in runs)
     with pytest.warns(mappo.MappoWarning, match="The rollout runs without a CUDA graph"):
+        replayed, eager = (small_trainer(BREAKERS[name][0](), keys) for keys in runs)
         assert_same_training(replayed, eager, updates=8)
 
 
@@ -229,7 +180,7 @@ def test_a_change_to_the_task_between_rollouts_takes_effect(new):
     replayed.loop.replay_graphs(recorder)
     for trainer in (replayed, eager):
         run(trainer, 4)
-        trainer.loop.env.helper.level = new
+        trainer.envs.set_attr("helper.level", new)
     assert_same_training(replayed, eager, updates=4)
     assert recorder.graphs == 3
 
@@ -247,7 +198,7 @@ def test_a_wrapper_that_is_put_around_a_built_in_task_later_takes_effect():
     for trainer in (replayed, eager):
         run(trainer, 4)
         trainer.loop.collector.env = Skipping(trainer.loop.collector.env)
-    with pytest.warns(mappo.MappoWarning, match="clock changes"):
+    with pytest.warns(mappo.MappoWarning, match="Skipping takes the place of an environment"):
         assert_same_training(replayed, eager, updates=5)
 
 

@@ -6,9 +6,11 @@ axis, so whole numbers are floats here, and a comparison in place, such as `eq_`
 
 import torch
 
+from mappo.models.replayable import replayable
 from mappo_envs.foraging.options import ForagingOptions
 
 
+@replayable
 class Field:
     """The `N` things are `F` foods and then `A` players. A food of level 0 is not there."""
 

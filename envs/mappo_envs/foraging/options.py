@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mappo.errors import UsageError
+from mappo.models.replayable import replayable
 from mappo_envs.arguments import amount, count, counts, flag, refusal
 
 _NAME = re.compile(
@@ -13,6 +14,7 @@ _NAME = re.compile(
 )
 
 
+@replayable
 @dataclass
 class ForagingOptions:
     """The size and the levels may each be one number or a list, and are lists once checked."""

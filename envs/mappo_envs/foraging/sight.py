@@ -7,12 +7,14 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo_envs.foraging.field import Field
 from mappo_envs.foraging.options import ForagingOptions
 
 NOTHING = (-1, -1, 0)  # the row, the column and the level of an empty entry
 
 
+@replayable
 class ListSight:
     """The foods in sight, then the observer, then the other players in sight.
 
@@ -66,6 +68,7 @@ class ListSight:
         self.seen.copy_(things.permute(2, 0, 1))
 
 
+@replayable
 class GridSight:
     """A square around the observer, in three layers: players' levels, foods' levels, free cells."""
 

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo_envs.draws import countdown, distinct
 from mappo_envs.foraging.field import Field
 from mappo_envs.foraging.options import ForagingOptions
 
 
+@replayable
 class Starts:
     """Food lies off the edge and over two steps from other food, so that no cell touches two."""
 
@@ -67,6 +69,7 @@ class Starts:
         return cells
 
 
+@replayable
 class InnerLines:
     """The rows or the columns that are not on the edge."""
 
@@ -80,6 +83,7 @@ class InnerLines:
         return before.le_(uniform * before[-1]).sum(0, keepdim=True)
 
 
+@replayable
 class Levels:
     """The least level of each player, or of each food, and how many levels it may have."""
 

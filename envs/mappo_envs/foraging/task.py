@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec
 from mappo_envs.arguments import count
 from mappo_envs.canvas import BLUE, PAPER, RED, Board
@@ -21,12 +22,15 @@ from mappo_envs.lockstep import Lockstep, team
 ACTIONS = ((0, 0, 0), (-1, 0, 0), (1, 0, 0), (0, -1, 0), (0, 1, 0), (0, 0, 1))
 
 
+@replayable
 class Foraging(Lockstep):
     """Level-based foraging: players load a food together if their levels add up to its own.
 
     `task` is one of lbforaging's names, and `options` are its arguments, which win over the name.
     An episode terminates when no food is left, and then reports a `success` of 1.
     """
+
+    fits_cuda_graph = True
 
     def __init__(
         self,

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from mappo.models.replayable import replayable
 from mappo_envs.arguments import refusal
 from mappo_envs.warehouse.options import WarehouseOptions
 
 STRIDES = ((0, -1), (0, 1), (-1, 0), (1, 0))  # x and y of the directions up, down, left and right
 
 
+@replayable
 class Floor:
     """Cells are numbered row by row. A margin lies around them, for sensors to reach into."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mappo.errors import UsageError
+from mappo.models.replayable import replayable
 from mappo_envs.arguments import choice, count, count_or_none, flag, refusal
 
 SIZES = {"tiny": (1, 3), "small": (2, 3), "medium": (2, 5), "large": (3, 5)}  # rows, columns
@@ -22,6 +23,7 @@ _NAME = re.compile(
 )
 
 
+@replayable
 @dataclass
 class WarehouseOptions:
     task: str | None = None

@@ -11,11 +11,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from mappo.models.replayable import replayable
 from mappo.trees import Tree
 from mappo_envs.warehouse.floor import STRIDES, Floor
 from mappo_envs.warehouse.options import WarehouseOptions
 
 
+@replayable
 @dataclass(frozen=True)
 class Robots:
     cell: Tensor  # [A, B]
@@ -24,6 +26,7 @@ class Robots:
     message: Tensor  # [bits, A, B]
 
 
+@replayable
 class Sensors:
     """A robot sees the `W` cells of a square around it, row by row."""
 

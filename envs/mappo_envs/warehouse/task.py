@@ -10,6 +10,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor
 
 from mappo.errors import MappoWarning, UsageError
+from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec
 from mappo.trees import tree_map
 from mappo_envs.arguments import count
@@ -29,12 +30,15 @@ TURNS = {TURN_LEFT: (LEFT, RIGHT, DOWN, UP), TURN_RIGHT: (RIGHT, LEFT, UP, DOWN)
 MULTIPLIER, MODULUS = 48271, 2**31 - 1
 
 
+@replayable
 class Warehouse(Lockstep):
     """RWARE: robots carry requested shelves to a goal, and then to a free place.
 
     `task` is one of rware's names, and `options` are its arguments, which win over the name. A
     delivery pays 1, and another shelf is requested. An episode's last step reports `deliveries`.
     """
+
+    fits_cuda_graph = True
 
     def __init__(
         self,

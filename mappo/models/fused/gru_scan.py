@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mappo.errors import UsageError
+from mappo.models.replayable import replayable
 
 _sigmoid_slope = torch.ops.aten.sigmoid_backward.grad_input  # (g, s) -> g s (1 - s)
 _tanh_slope = torch.ops.aten.tanh_backward.grad_input  # (g, n) -> g (1 - n n)
@@ -22,6 +23,7 @@ def gru_scan(cell: Any, x: Tensor, memory: Tensor, first: Tensor, active: Tensor
     return _Scan.apply(x, memory, first, active, *weights)
 
 
+@replayable
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(

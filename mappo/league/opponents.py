@@ -1,4 +1,4 @@
-"""Earlier versions that play one side in some environments. `league/matchmaking.py` chooses them.
+"""Earlier versions that play one side in some environments. `matchmaking.py` chooses them.
 
 The shapes stay as they are. The learner is shown an opponent's agents as observed, but as neither
 live nor acting, so no loss and no advantage has to know about them.
@@ -11,19 +11,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mappo.algorithm.collector import Actions, StepEnv
 from mappo.algorithm.episodes import EpisodeLog, Episodes
 from mappo.algorithm.execution import Replay
 from mappo.algorithm.rollout import Rollout, store
 from mappo.algorithm.sides import Sides
 from mappo.models.networks import Networks
 from mappo.models.players import ActorState, Player
+from mappo.models.replayable import replayable
 from mappo.spec import Slots, TimeStep, View
-from mappo.trees import Tree, tree_map
-
-Actions = dict[str, Tree]
-StepEnv = Callable[[View, Actions], TimeStep]
+from mappo.trees import tree_map
 
 
+@replayable
 @dataclass
 class Opponent:
     """One member of the pool, with a player and a memory for each trained group."""
@@ -32,6 +32,7 @@ class Opponent:
     states: dict[str, ActorState]
 
 
+@replayable
 class Opponents:
     """In each of the first `envs` environments, one side is played by one of two opponents.
 
