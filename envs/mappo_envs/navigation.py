@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec
-from mappo_envs.arguments import count
+from mappo_envs.arguments import count, environments
 from mappo_envs.canvas import Canvas, colour
 from mappo_envs.lockstep import Lockstep, team
 
@@ -17,6 +17,7 @@ ARENA = 100.0
 SPAWN = 30.0
 TRIP = 30.0
 STRIDE = 2.0
+MOST_AGENTS = 10_000
 
 
 @replayable
@@ -38,7 +39,8 @@ class Navigation(Lockstep):
         N: int = 2,
         max_cycles: int = 25,
     ) -> None:
-        N, num_envs = count("N", N), count("num_envs", num_envs)
+        N = count("N", N, most=MOST_AGENTS)
+        num_envs = environments(num_envs, 6 * N, device, "N")
         self.position = torch.zeros(num_envs, N, 2, dtype=torch.float32, device=device)
         self.target = torch.zeros_like(self.position)
         self._distance = self.position.new_zeros(num_envs)

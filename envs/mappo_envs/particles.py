@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec, GroupSpec
-from mappo_envs.arguments import count, flag
+from mappo_envs.arguments import count, environments, flag
 from mappo_envs.canvas import Canvas, Colour
 from mappo_envs.lockstep import Lockstep
 
@@ -24,6 +24,7 @@ TIME_STEP = 0.1
 DAMPING = 0.25
 CONTACT_FORCE = 100.0
 CONTACT_MARGIN = 0.001
+MOST_BODIES = 1000  # of one kind; memory grows with the square of their number
 MOVES = 5  # stay, left, right, down, up
 
 
@@ -55,7 +56,8 @@ class World:
         float64: bool,
     ) -> None:
         dtype = torch.float64 if flag("float64", float64) else torch.float32
-        A, L, B = len(agents), len(landmarks), count("num_envs", num_envs)
+        A, L = len(agents), len(landmarks)
+        B = environments(num_envs, 8 * A * (A + L), device, "the number of agents")
 
         def constant(values: Sequence[float]) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=device).view(-1, 1, 1)

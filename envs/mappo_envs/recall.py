@@ -9,9 +9,11 @@ from torch import Tensor
 
 from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec
-from mappo_envs.arguments import count
+from mappo_envs.arguments import count, environments
 from mappo_envs.canvas import GREY, Canvas, colour
 from mappo_envs.lockstep import Lockstep, team
+
+MOST = 10_000  # agents, cues, or steps of delay
 
 
 @replayable
@@ -35,8 +37,9 @@ class Recall(Lockstep):
         cues: int = 4,
         delay: int = 4,
     ) -> None:
-        N, num_envs = count("N", N), count("num_envs", num_envs)
-        self._cues, self._delay = count("cues", cues, least=2), count("delay", delay)
+        N, self._cues = count("N", N, most=MOST), count("cues", cues, least=2, most=MOST)
+        self._delay = count("delay", delay, most=MOST)
+        num_envs = environments(num_envs, N * (self._cues + 4), device, "N or cues")
         self.best_return, self.chance_return = 1.0, 1 / self._cues
         self.cue = torch.zeros(num_envs, N, dtype=torch.long, device=device)
         self._seen = self.cue.new_zeros(num_envs, N, self._cues + 1, dtype=torch.float32)

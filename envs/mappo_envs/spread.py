@@ -8,7 +8,7 @@ from mappo.models.replayable import replayable
 from mappo_envs.arguments import count, count_or_none, fraction
 from mappo_envs.canvas import BLUE, GREY
 from mappo_envs.lockstep import team
-from mappo_envs.particles import Body, ParticleTask, World, action_space, vector
+from mappo_envs.particles import MOST_BODIES, Body, ParticleTask, World, action_space, vector
 
 AGENT = Body(0.15, BLUE, solid=True)
 LANDMARK = Body(0.05, GREY)
@@ -37,10 +37,12 @@ class Spread(ParticleTask):
         num_landmark_neighbors: int | None = None,
         float64: bool = False,
     ) -> None:
-        N = count("N", N)
+        N = count("N", N, most=MOST_BODIES)
         self._local_ratio = fraction("local_ratio", local_ratio)
-        self._agent_limit = count_or_none("num_agent_neighbors", num_agent_neighbors)
-        self._landmark_limit = count_or_none("num_landmark_neighbors", num_landmark_neighbors)
+        self._agent_limit = count_or_none("num_agent_neighbors", num_agent_neighbors, MOST_BODIES)
+        self._landmark_limit = count_or_none(
+            "num_landmark_neighbors", num_landmark_neighbors, MOST_BODIES
+        )
         landmarks, others = self._landmark_limit or N, self._agent_limit or N - 1
         widths = [2, 2, 2 * landmarks, 2 * others, 2 * others]
 

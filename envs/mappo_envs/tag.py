@@ -7,7 +7,7 @@ from mappo.models.replayable import replayable
 from mappo_envs.arguments import count
 from mappo_envs.canvas import GREEN, GREY, RED
 from mappo_envs.lockstep import team
-from mappo_envs.particles import Body, ParticleTask, World, action_space, vector
+from mappo_envs.particles import MOST_BODIES, Body, ParticleTask, World, action_space, vector
 
 CHASER = Body(0.075, RED, solid=True, acceleration=3.0, max_speed=1.0)
 PREY = Body(0.05, GREEN, solid=True, acceleration=4.0, max_speed=1.3)
@@ -37,9 +37,9 @@ class Tag(ParticleTask):
         continuous_actions: bool = False,
         float64: bool = False,
     ) -> None:
-        prey = count("num_good", num_good)
-        self._chasers = chasers = count("num_adversaries", num_adversaries)
-        obstacles = count("num_obstacles", num_obstacles, least=0)
+        prey = count("num_good", num_good, most=MOST_BODIES)
+        self._chasers = chasers = count("num_adversaries", num_adversaries, most=MOST_BODIES)
+        obstacles = count("num_obstacles", num_obstacles, least=0, most=MOST_BODIES)
         agents = [CHASER] * chasers + [PREY] * prey
         world = World(agents, [OBSTACLE] * obstacles, num_envs, device, float64)
         others = [[j for j in range(prey) if j != i] for i in range(prey)]

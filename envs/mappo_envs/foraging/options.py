@@ -8,6 +8,7 @@ from mappo.errors import UsageError
 from mappo.models.replayable import replayable
 from mappo_envs.arguments import amount, count, counts, flag, refusal
 
+LONGEST_SIDE, MOST_PLAYERS, MOST_FOODS, HIGHEST_LEVEL = 256, 256, 128, 10_000
 _NAME = re.compile(
     r"(Foraging-)?(?P<grid>grid-)?((?P<sight>\d+)s-)?(?P<rows>\d+)x(?P<columns>\d+)"
     r"-(?P<players>\d+)p-(?P<foods>\d+)f(?P<coop>-coop)?(?P<ind>-ind)?(?P<pen>-pen)?(-v3)?"
@@ -36,13 +37,15 @@ class ForagingOptions:
     observe_agent_levels: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("players", "max_num_food", "max_episode_steps"):
-            setattr(self, name, count(name, getattr(self, name)))
+        self.players = count("players", self.players, most=MOST_PLAYERS)
+        self.max_num_food = count("max_num_food", self.max_num_food, most=MOST_FOODS)
+        self.max_episode_steps = count("max_episode_steps", self.max_episode_steps)
         for name in ("force_coop", "normalize_reward", "grid_observation", "observe_agent_levels"):
             setattr(self, name, flag(name, getattr(self, name)))
         self.penalty = amount("penalty", self.penalty)
-        self.field_size = rows, columns = counts("field_size", self.field_size, 2, least=3)
-        self.sight = max(rows, columns) if self.sight is None else count("sight", self.sight)
+        self.field_size = rows, columns = counts("field_size", self.field_size, 2, 3, LONGEST_SIDE)
+        sight = max(rows, columns) if self.sight is None else self.sight
+        self.sight = count("sight", sight, most=LONGEST_SIDE)
         if self.players > rows * columns:
             raise UsageError(
                 f"The field has {rows * columns} cells, too few for {self.players} players. Lower "
@@ -50,15 +53,22 @@ class ForagingOptions:
             )
         for kind, number in (("player", self.players), ("food", self.max_num_food)):
             least, most = f"min_{kind}_level", f"max_{kind}_level"
-            setattr(self, least, counts(least, getattr(self, least), number))
+            setattr(self, least, counts(least, getattr(self, least), number, most=HIGHEST_LEVEL))
             if kind == "player" or self.max_food_level is not None:
-                setattr(self, most, counts(most, getattr(self, most), number))
+                setattr(self, most, counts(most, getattr(self, most), number, most=HIGHEST_LEVEL))
                 if any(map(int.__gt__, getattr(self, least), getattr(self, most))):
                     raise refusal(least, getattr(self, least), f"no more than {most}")
         weakest = sum(sorted(self.min_player_level)[:3])
         if not (self.max_food_level or self.force_coop) and max(self.min_food_level) > weakest:
             expected = f"no more than {weakest}, which the weakest team can load, or max_food_level"
             raise refusal("min_food_level", self.min_food_level, expected)
+
+    @property
+    def numbers(self) -> int:
+        """About how many one environment holds."""
+        rows, columns = self.field_size
+        grid, entries = (2 * self.sight + 1) ** 2, self.players + self.max_num_food
+        return rows * columns + 6 * self.players * (grid if self.grid_observation else entries)
 
 
 def named(task: Any) -> dict[str, Any]:

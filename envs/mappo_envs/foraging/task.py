@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec
-from mappo_envs.arguments import count
+from mappo_envs.arguments import environments
 from mappo_envs.canvas import BLUE, PAPER, RED, Board
 from mappo_envs.foraging.field import Field
 from mappo_envs.foraging.options import ForagingOptions, named
@@ -41,7 +41,8 @@ class Foraging(Lockstep):
         **options: Any,
     ) -> None:
         self.options = given = ForagingOptions(task, **named(task) | options)
-        self.field = field = Field(given, count("num_envs", num_envs), device)
+        num_envs = environments(num_envs, given.numbers, device, "field_size, players or sight")
+        self.field = field = Field(given, num_envs, device)
         self._total = torch.zeros_like(field.level[0])  # of the foods' levels at the start
         self._success = torch.zeros_like(self._total)
         self._cleared = torch.zeros_like(self._total, dtype=torch.bool)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from mappo.errors import UsageError
 from mappo.models.replayable import replayable
 from mappo_envs.arguments import refusal
-from mappo_envs.warehouse.options import WarehouseOptions
+from mappo_envs.warehouse.options import MOST_CELLS, WarehouseOptions
 
 STRIDES = ((0, -1), (0, 1), (-1, 0), (1, 0))  # x and y of the directions up, down, left and right
 
@@ -17,6 +18,11 @@ class Floor:
     def __init__(self, options: WarehouseOptions, device: torch.device | str) -> None:
         self.plan = _usual_plan(options) if options.layout is None else _read(options.layout)
         self.height, self.width = len(self.plan), len(self.plan[0])
+        if self.height * self.width > MOST_CELLS:
+            raise UsageError(
+                f"The warehouse has {self.height:,} x {self.width:,} cells, and this task's limit is "
+                f"{MOST_CELLS:,}. Lower shelf_rows, shelf_columns or column_height, or shrink layout."
+            )
         self._margin = margin = max(options.sensor_range, 1)
         self.row_length = self.width + 2 * margin
         blank = [" " * self.row_length] * margin

@@ -15,6 +15,8 @@ REWARDS = {"indiv": "individual", "global": "global", "twostage": "two_stage"}
 OBSERVATIONS = {None: "flattened", "dict": "dict", "img": "image", "imgdict": "image_dict"}
 # rware has two more, agent_direction and agent_load, which it draws with x and y exchanged.
 LAYERS = ("shelves", "requests", "agents", "goals", "accessible")
+MOST_PARTS, MOST_BITS, MOST_CELLS = 500, 64, 10_000
+LONGEST_RANGE, LONGEST_DICT_RANGE = 50, 10  # a dict has several leaves for each cell
 _NAME = re.compile(
     r"(rware-)?((?P<image>img|imgdict)-(?P<north>Nd-)?)?((?P<range>\d+)s-)?"
     r"((?P<size>tiny|small|medium|large)|(?P<rows>\d+)x(?P<columns>\d+))(-(?P<height>\d+)h)?"
@@ -44,14 +46,16 @@ class WarehouseOptions:
     image_observation_directional: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("shelf_rows", "shelf_columns", "column_height", "n_agents", "max_steps"):
-            setattr(self, name, count(name, getattr(self, name)))
-        for name in ("msg_bits", "sensor_range"):
-            setattr(self, name, count(name, getattr(self, name), least=0))
+        for name in ("shelf_rows", "shelf_columns", "column_height", "n_agents"):
+            setattr(self, name, count(name, getattr(self, name), most=MOST_PARTS))
+        self.max_steps = count("max_steps", self.max_steps)
+        self.msg_bits = count("msg_bits", self.msg_bits, 0, MOST_BITS)
         for name in ("normalised_coordinates", "image_observation_directional"):
             setattr(self, name, flag(name, getattr(self, name)))
         for name, known in (("reward_type", REWARDS), ("observation_type", OBSERVATIONS)):
             setattr(self, name, choice(name, getattr(self, name), list(known.values())))
+        longest = LONGEST_DICT_RANGE if self.observation_type == "dict" else LONGEST_RANGE
+        self.sensor_range = count("sensor_range", self.sensor_range, 0, longest)
         self.max_inactivity_steps = count_or_none("max_inactivity_steps", self.max_inactivity_steps)
         if self.shelf_columns % 2 == 0:
             raise refusal("shelf_columns", self.shelf_columns, "an odd number")

@@ -13,7 +13,7 @@ from mappo.errors import MappoWarning, UsageError
 from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec
 from mappo.trees import tree_map
-from mappo_envs.arguments import count
+from mappo_envs.arguments import environments
 from mappo_envs.canvas import BLUE, GREEN, GREY, ORANGE, PAPER, RED, Board
 from mappo_envs.draws import countdown, distinct
 from mappo_envs.lockstep import Lockstep, team
@@ -51,7 +51,9 @@ class Warehouse(Lockstep):
         self.options = given = WarehouseOptions(task, **named(task) | options)
         self.floor = floor = Floor(given, device)
         _check_room(given, floor)
-        B, A, bits = count("num_envs", num_envs), given.n_agents, given.msg_bits
+        A, bits = given.n_agents, given.msg_bits
+        seen = (2 * given.sensor_range + 1) ** 2 * (9 + bits)
+        B = environments(num_envs, floor.size + A * (A + seen), device, "n_agents or sensor_range")
 
         def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
             return torch.zeros(*shape, B, dtype=dtype, device=device)
