@@ -1,7 +1,7 @@
 """A trained policy that stands alone: it needs no trainer and no environment."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -64,13 +64,18 @@ class Policy:
         encoder: Maker | None = None,
         actor: Maker | None = None,
         trust: bool = False,
+        prepare: Callable[[dict[str, GroupPolicy]], object] | None = None,
     ) -> "Policy":
         """Open a run folder, a policy file or a checkpoint.
 
         A run of your own imports the encoder or actor that it names. For any other file, pass that
         class, or allow the import with `trust=True`.
+
+        A policy whose layers or hooks were changed after it was built needs `prepare`. It is called
+        with the new `modules` before the weights are loaded, and makes the same changes.
         """
-        policies, code = policy_file.build(policy_file.read(path), OwnModels(encoder, actor), trust)
+        own = OwnModels(encoder, actor)
+        policies, code = policy_file.build(policy_file.read(path), own, trust, prepare)
         return cls({name: move_policy(policy, device) for name, policy in policies.items()}, code)
 
     def to(self, device: str | torch.device) -> "Policy":

@@ -62,12 +62,13 @@ def choice(name: str, value: Any, known: Sequence[str]) -> str:
 
 
 def environments(num_envs: Any, numbers: int, device: torch.device | str, sizes: str) -> int:
-    """`num_envs`, if the device has room for so many `numbers` in each. `sizes` are what set those."""
+    """`num_envs`, if the device has room for so many `numbers` in each, which `sizes` set."""
     envs, free = count("num_envs", num_envs), device_memory(torch.device(device)).free
     if (needed := envs * numbers * WORKING_BYTES) > free:
         raise UsageError(
-            f"{envs:,} environments of this task need about {needed / 2**30:,.1f} GiB, and the limit "
-            f"is the {free / 2**30:,.1f} GiB that are free on {device}. Lower {sizes}, or rollout.envs."
+            f"{envs:,} environments of this task need about {needed / 2**30:,.1f} GiB, and the "
+            f"limit is the {free / 2**30:,.1f} GiB that are free on {device}. Lower {sizes}, or "
+            "rollout.envs."
         )
     return envs
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import ceil, nan
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from mappo.algorithm.extras import store_signals
 from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout, allocate, store
 from mappo.algorithm.valuation import Valuation, before_reset
+from mappo.models.hooks import forward_hooks, with_hooks_measured
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.networks import Networks, group_of
 from mappo.models.players import ActorState, PolicyStep
@@ -113,6 +115,9 @@ class Collector:
         tree_map(Tensor.zero_, rollout.extras)
         players = {name: networks.players[name] for name in networks.players}
         actors = {name: self.replay(player.step, player) for name, player in players.items()}
+        for name in networks.trained:
+            if any(forward_hooks(players[name])):
+                actors[name] = partial(with_hooks_measured, players[name], actors[name])
         critic = Valuation(
             rollout, networks, self.critic_memory, self._critic_steps, self.tf32, self.replay
         )

@@ -180,6 +180,7 @@ class Learner:
     def follow_models(self, rollout: Rollout) -> None:
         """Take up whatever was replaced, added, frozen or thawed since the last update."""
         self.networks.notice_own_code()
+        self.networks.require_frozen_apart()
         self._follow_parameters()
         for learner in self.learners:
             if learner.config.optimizer == "muon" and learner.optimizer.hidden_weights is None:

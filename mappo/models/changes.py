@@ -2,6 +2,7 @@
 
 from torch import nn
 from torch.nn.modules import module as every_module
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from mappo.models.replayable import is_replayable, note_members
 
@@ -12,6 +13,7 @@ STOCK_LAYERS = {
 }
 for _stock in (*STOCK_LAYERS, nn.functional):
     note_members(_stock)
+LAZY = "a lazy layer"  # which becomes another when it is first called
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -32,8 +34,15 @@ def is_built_in(module: nn.Module) -> bool:
 
 def layer_list(model: nn.Module) -> dict[str, str]:
     """Each layer's class and settings, and each parameter, by its name."""
-    layers = {name: f"{type(x).__name__}({x.extra_repr()})" for name, x in model.named_modules()}
+    layers = {name: _layer_text(x) for name, x in model.named_modules()}
     return layers | {name: "a parameter" for name, _ in model.named_parameters()}
+
+
+def _layer_text(layer: nn.Module) -> str:
+    if isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params():
+        return LAZY
+    own_forward = " with a replaced forward" if "forward" in vars(layer) else ""
+    return f"{type(layer).__name__}({layer.extra_repr()}){own_forward}"
 
 
 def built_alike(one: nn.Module, other: nn.Module) -> bool:
@@ -46,10 +55,10 @@ def changed_layers(model: nn.Module, built: dict[str, str]) -> dict[str, str]:
     """How the model differs from its `layer_list` when it was built. A file does not rebuild it."""
     now = layer_list(model)
     names = (name for name in built | now if built.get(name) != now.get(name))
-    return {k: now.get(k, "removed") for k in names if not built.get(k, "").startswith("Lazy")}
+    return {k: now.get(k, "removed") for k in names if built.get(k) != LAZY}
 
 
 def list_changes(changed: dict[str, str]) -> str:
     """The first few of `changed_layers`, for a message."""
     listed = ", ".join(f"{name} is {layer:.80}" for name, layer in list(changed.items())[:3])
-    return listed + ", and more" * (len(changed) > 3)
+    return f"{listed}, and more" if len(changed) > 3 else listed

@@ -26,7 +26,7 @@ from mappo.system.ranks import Ranks
 from mappo.trees import Tree, tree_map
 
 Maker = Callable[[Any], nn.Module]
-"""A module class or a function that builds one. A module itself is copied for each use."""
+"""A module class or a function that builds one. A module itself is trained in place."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,12 @@ class OwnModels:
         """Those that apply to one group."""
         makers = {role: x for (name, role), x in self.per_group.items() if name == group}
         return replace(self, per_group={}, **makers)
+
+    def copies(self) -> "OwnModels":
+        """With a new copy, at each use, of a module that was given itself."""
+        modules = {k: x for k, x in self.common.items() if isinstance(x, nn.Module)}
+        makers: dict[str, Any] = {k: lambda _, x=x: copied(x) for k, x in modules.items()}
+        return replace(self, **makers)
 
 
 @replayable
@@ -104,7 +110,7 @@ class Networks(nn.Module):
 
     def add_value_head(self, head: str, config: Config, own: OwnModels) -> None:
         """One more critic, built like the first. Its values go by the names `GROUP/HEAD`."""
-        self.value_heads[head] = self._build_critic(config, own)
+        self.value_heads[head] = self._build_critic(config, own.copies())
         for name in self.trained:
             self.value_moments[f"{name}/{head}"] = RunningMoments(1)
         self.built_layers = layer_list(self)
@@ -151,6 +157,19 @@ class Networks(nn.Module):
         return [self.players[name].featurizer for name in self.players] + [
             *filter(None, [self.state])
         ]
+
+    def require_frozen_apart(self) -> None:
+        """A frozen group's weights would move if a network that trains held them too."""
+        players = {name: self.players[name] for name in self.trained}
+        for name in (name for name, player in players.items() if player.frozen):
+            others = [*(x for x in players.values() if not x.frozen), *self.critics]
+            moving = {p for model in others for p in model.parameters() if p.requires_grad}
+            if shared := [k for k, p in players[name].named_parameters() if p in moving]:
+                raise UsageError(
+                    f"Group {name!r} is frozen, but shares its weight {shared[0]} with a network "
+                    "that trains. Give a class or a function that builds a new module for each "
+                    "use, or freeze the shared one with requires_grad_(False)."
+                )
 
     def held_statistics(self) -> tuple[str, ...]:
         """The groups whose normalisers stay as they are."""
@@ -231,7 +250,7 @@ def _build(maker: Maker, argument: Any, role: str) -> nn.Module:
     name = getattr(maker, "__name__", type(maker).__name__)
     call = f"{name}({'space' if role == 'encoder' else 'spec'})"
     if isinstance(maker, nn.Module):
-        return copied(maker).to(torch.device("cpu"))
+        return maker.to(torch.device("cpu"))
     with probe.explained(f"The {role} is built as {call}"):
         module = maker(argument)
     if not isinstance(module, nn.Module):

@@ -1,8 +1,7 @@
 """What a file holds of a policy. A checkpoint holds the same, so it opens as a policy too."""
 
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise, product
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from mappo.config.keys import ModelConfig
-from mappo.errors import MappoWarning, UsageError, listing
+from mappo.errors import UsageError, listing
 from mappo.groups import is_group_name
 from mappo.models.changes import changed_layers, list_changes
 from mappo.models.features import is_flat
+from mappo.models.hooks import forward_hooks, hook_name, hooked_layers
 from mappo.models.networks import Maker, OwnModels, build_policy
 from mappo.models.players import GroupPolicy
 from mappo.run.description import entries, group_from_json, group_to_json
@@ -31,6 +31,7 @@ ROLES = ("encoder", "actor")  # what a policy may have of the user's own
 BUILT_IN = ""  # as the name of one group's encoder or actor
 MOST_ENTRIES = 1 << 27  # in all spaces together; an 8K image has three quarters of that
 _SPACES = ("observation_space", "action_space")
+Prepare = Callable[[dict[str, GroupPolicy]], object]
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,21 @@ def describe(policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> di
         "model": first,
         "group_models": {name: model for name, model in models.items() if model != first},
         "code": dict(code),
-        "changed_layers": {k: changed_layers(x, x.built_layers) for k, x in policies.items()},
+        "changed_layers": {name: _changes(policy) for name, policy in policies.items()},
     }
+
+
+def _changes(policy: GroupPolicy) -> dict[str, str]:
+    """What the policy computes with, and building it from its description would not give it."""
+    return changed_layers(policy, policy.built_layers) | hooked_layers(policy)
 
 
 def code_key(group: str, role: str) -> str:
     return f"per_group.{group}.model.{role}"
+
+
+def _role(key: str) -> str:
+    return key.rpartition(".")[2]
 
 
 def weights(policies: Mapping[str, GroupPolicy]) -> dict[str, Tensor]:
@@ -96,7 +106,7 @@ def read(path: str | os.PathLike[str]) -> SavedPolicy:
 
 
 def build(
-    saved: SavedPolicy, own: OwnModels, trust: bool
+    saved: SavedPolicy, own: OwnModels, trust: bool, prepare: Prepare | None = None
 ) -> tuple[dict[str, GroupPolicy], dict[str, str]]:
     """Each group's policy, and the names of the user's own models among them."""
     file, tensors = saved.file, saved.tensors
@@ -107,36 +117,38 @@ def build(
     )
     if fewest > sum(x.numel() for x in tensors.values()):
         raise DamagedFile(f"{file} does not describe a policy (its layers outsize its weights).")
-    policies = {}
-    for name, group in groups.items():
-        with borrowed_torch_stream():  # first weights, drawn only to be overwritten
-            policies[name] = build_policy(group, configs[name], own.of(name))
+    with borrowed_torch_stream():  # first weights, drawn only to be overwritten
+        policies = {k: build_policy(x, configs[k], own.of(k).copies()) for k, x in groups.items()}
+        if prepare:
+            prepare(policies)
+    for name, policy in policies.items():
+        _require_changes(policy, changed.get(name, {}), f"{file}: group {name!r}")
         prefix = actor_prefix(name)
         mine = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
-        was = (
-            f"Group {name!r} was trained with layers that were changed later: {changed.get(name)}."
-        )
         try:
-            policies[name].load_state_dict(mine)
+            policy.load_state_dict(mine)
         except RuntimeError as error:
-            if name in changed:
-                raise UsageError(
-                    f"{file}: {was} A file cannot rebuild them. Resume the run with the callback "
-                    "that changes them in on_start, and take trainer.policy."
-                ) from None
             raise UsageError(
                 f"{file}: the weights of group {name!r} do not fit the model. Load it with the "
                 f"model that it was trained with. {str(error).splitlines()[1].strip():.160}"
             ) from None
-        if name in changed:
-            advice = f"It acts without those changes until you make them in modules[{name!r}]."
-            warnings.warn(f"{was} {advice}", MappoWarning, stacklevel=3)
     return policies, code
+
+
+def _require_changes(policy: GroupPolicy, trained_with: dict[str, str], where: str) -> None:
+    made = {*_changes(policy), *(hook_name(layer) for layer, _ in forward_hooks(policy))}
+    if missing := {name: x for name, x in trained_with.items() if name not in made}:
+        raise UsageError(
+            f"{where} was changed after it was built, and would play differently without that: "
+            f"{list_changes(missing)}. A file holds no code. Make the same change in a function "
+            "f(modules), and call Policy.load(..., prepare=f). For a policy that loads anywhere, "
+            "train with the change inside an encoder or an actor of your own."
+        )
 
 
 def parse(
     description: Any, file: Path
-) -> tuple[dict[str, GroupSpec], dict[str, ModelConfig], dict[str, str], dict[str, str]]:
+) -> tuple[dict[str, GroupSpec], dict[str, ModelConfig], dict[str, str], dict[str, Any]]:
     """The inverse of `describe`. Anyone can write a checksum, so the contents may be anything."""
     try:
         spaces = [group[key] for group in description["groups"].values() for key in _SPACES]
@@ -146,7 +158,8 @@ def parse(
         models, code = description.get("group_models", {}), dict(description["code"])
         configs = {name: ModelConfig(**models.get(name, description["model"])) for name in groups}
         changed = {
-            k: list_changes(x) for k, x in description.get("changed_layers", {}).items() if x
+            group: {name: str(layer) for name, layer in layers.items()}
+            for group, layers in description.get("changed_layers", {}).items()
         }
         # Group names become file names.
         if not groups or not all(is_group_name(k) and g.agents for k, g in groups.items()):
@@ -176,7 +189,7 @@ def _makers(saved: SavedPolicy, code: dict[str, str], given: OwnModels, trust: b
     """A class that is given stands for the common model of its role, or for the only one."""
     makers: dict[str, Any] = {}
     for role in ROLES:
-        names = {key: x for key, x in code.items() if key.endswith(role) and x != BUILT_IN}
+        names = {key: x for key, x in code.items() if _role(key) == role and x != BUILT_IN}
         distinct = sorted(set(names.values()))
         replaced = names.get(role) or (distinct[0] if len(distinct) == 1 else None)
         if (maker := given.common[role]) is not None and distinct and not replaced:
@@ -195,7 +208,7 @@ def _makers(saved: SavedPolicy, code: dict[str, str], given: OwnModels, trust: b
 
 
 def _imported(key: str, name: str, run: Path | None, trust: bool, passable: bool) -> Maker:
-    role = key.rpartition(".")[2]
+    role = _role(key)
     try:
         with allow_model(run, f"model.{role}" if key == role else key, name, trust):
             return load_object(name)
@@ -207,7 +220,7 @@ def _imported(key: str, name: str, run: Path | None, trust: bool, passable: bool
             "line --trust, or the key trust=true for a fixed group)."
         ) from None
     except UsageError as error:
-        advice = f" Or pass the policy's {role} as {role}=." * passable
+        advice = f" Or pass the policy's {role} as {role}=." if passable else ""
         raise UsageError(f"{error}{advice}") from None
 
 

@@ -20,8 +20,9 @@ class Floor:
         self.height, self.width = len(self.plan), len(self.plan[0])
         if self.height * self.width > MOST_CELLS:
             raise UsageError(
-                f"The warehouse has {self.height:,} x {self.width:,} cells, and this task's limit is "
-                f"{MOST_CELLS:,}. Lower shelf_rows, shelf_columns or column_height, or shrink layout."
+                f"The warehouse has {self.height:,} x {self.width:,} cells, and this task's limit "
+                f"is {MOST_CELLS:,}. Lower shelf_rows, shelf_columns or column_height, or give a "
+                "smaller layout."
             )
         self._margin = margin = max(options.sensor_range, 1)
         self.row_length = self.width + 2 * margin
