@@ -3,7 +3,7 @@
 import os
 import secrets
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import sqrt
 from typing import Any
 
@@ -16,15 +16,13 @@ from mappo.config.keys import RolloutConfig, for_group, own_keys
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import as_globs, assign_groups, single_out
 from mappo.league.sides import LeagueSides, league_sides
-from mappo.models.networks import Networks, OwnModels
+from mappo.models.networks import OwnModels
 from mappo.spaces import flat_width
 from mappo.spec import EnvSpec, GroupSpec
 from mappo.system.cpus import cpu_allowance, local_ranks
 from mappo.system.devices import DeviceMemory, device_memory
 from mappo.system.ranks import Ranks
-from mappo.training.built_sizes import built_sizes
-from mappo.training.memory_estimate import Footprint, estimate, require_room
-from mappo.training.sizes import Sizes, planned_sizes
+from mappo.training.memory_estimate import Footprint, Sizes, estimate, require_room
 
 FEW_AGENTS = 8  # up to here each slot may have weights of its own
 AUTO_AGENT_STEPS = 1 << 16  # per update
@@ -34,6 +32,18 @@ AUTO_PROCESSES = 8  # under env.per_process
 CPU_BLOCK_BYTES = 1 << 27  # of activations per backward pass
 GPU_ENVS = 256  # for a million steps, and twice as many for four times the steps
 FEWEST_UPDATES = 100  # that a rollout which grows for a GPU must leave
+
+
+@dataclass(frozen=True)
+class Draft:
+    """All that it takes to build the networks. The size of a rollout then depends on theirs."""
+
+    config: Config  # with `auto` left only for the rollout, the blocks and the threads
+    spec: EnvSpec
+    reasons: dict[str, str]
+    seed: int
+    memory: DeviceMemory  # before anything was built
+    sides: LeagueSides | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,6 @@ class Plan:
     threads: int
     seed: int
     sizes: Sizes
-    free_bytes: int  # on the device, before anything was built
     sides: LeagueSides | None = None  # if there is a league
 
     @property
@@ -70,13 +79,13 @@ class Plan:
         return estimate(self.config, self.spec, self.sizes)
 
 
-def make_plan(
+def draft_plan(
     config: Config,
     source: EnvSource,
     device: torch.device,
     own: OwnModels,
     memory: DeviceMemory | None = None,
-) -> Plan:
+) -> Draft:
     """If the device's `memory` is given, the device itself is not touched."""
     grouped = assign_groups(source.spec, config.groups)
     spec = single_out(grouped, config.fixed)
@@ -104,44 +113,37 @@ def make_plan(
     config = config.replace({key: value for key, (value, _) in chosen.items()})
     if config.critic.input != "state":
         spec = EnvSpec(spec.groups)
-
-    sizes = planned_sizes(config, spec, own)
-    stored, working = sizes.stored, sizes.working
-    memory = memory or device_memory(device)
-    envs, length = _rollout_size(config, spec, source, stored, memory.free)
-    reasons = {key: reason for key, (_, reason) in chosen.items()}
-    horizon = config.schedule_steps or config.steps
-    if device.type == "cuda" and source.batched and config.rollout.envs == "auto":
-        envs = _grown_for_gpu(envs, length, horizon, _steps_that_fit(stored, memory.free))
-        reasons["rollout.envs"] = "on a GPU, more for a longer run; fewer for large steps"
-    block_steps = max(1, _block_bytes(device, memory) // working)
     if source.batched and config.rollout.workers not in ("auto", 0):
         raise UsageError(
             "rollout.workers is for Python environments. This one is batched: drop it."
         )
+    seed = _or(config.seed, secrets.randbelow(1_000_000))
+    config = config.replace({"seed": seed, "device": str(device)})
+    reasons = {key: reason for key, (_, reason) in chosen.items()}
+    return Draft(config, spec, reasons, seed, memory or device_memory(device), sides)
+
+
+def finish_plan(draft: Draft, source: EnvSource, sizes: Sizes) -> Plan:
+    """Fit the rollout to the measured sizes. A run that does not fit its device is refused."""
+    config, spec, memory, reasons = draft.config, draft.spec, draft.memory, dict(draft.reasons)
+    device, stored = torch.device(config.device), sizes.stored
+    envs, length = _rollout_size(config, spec, source, stored, memory.free)
+    horizon = config.schedule_steps or config.steps
+    if device.type == "cuda" and source.batched and config.rollout.envs == "auto":
+        envs = _grown_for_gpu(envs, length, horizon, _steps_that_fit(stored, memory.free))
+        reasons["rollout.envs"] = "on a GPU, more for a longer run; fewer for large steps"
+    block_steps = max(1, _block_bytes(device, memory) // sizes.working)
     numbers = {
         "rollout.envs": envs,
         "rollout.length": length,
         "rollout.workers": min(envs, _or(config.rollout.workers, source.auto_workers(envs))),
         "ppo.block_steps": _or(config.ppo.block_steps, block_steps),
         "threads": _or(config.threads, _auto_threads()),
-        "seed": _or(config.seed, secrets.randbelow(1_000_000)),
     }
-    config = config.replace(numbers, {"device": str(device), "schedule_steps": horizon})
+    config = config.replace(numbers, {"schedule_steps": horizon})
     fields = {key.rpartition(".")[2]: value for key, value in numbers.items()}
-    return _fitting(
-        Plan(config, spec, reasons, **fields, sizes=sizes, free_bytes=memory.free, sides=sides)
-    )
-
-
-def with_built_sizes(plan: Plan, networks: Networks, own: OwnModels) -> Plan:
-    """The plan with what the built networks take. It is refused if that does not fit."""
-    return _fitting(replace(plan, sizes=built_sizes(plan.sizes, networks, own)))
-
-
-def _fitting(plan: Plan) -> Plan:
-    require_room(plan.config, plan.spec, plan.sizes, plan.free_bytes)
-    return plan
+    require_room(config, spec, sizes, memory.free)
+    return Plan(config, spec, reasons, **fields, seed=draft.seed, sizes=sizes, sides=draft.sides)
 
 
 def _or(value: Any, automatic: int) -> int:
@@ -217,7 +219,9 @@ def _check_per_group(config: Config, spec: EnvSpec) -> None:
         if keys and name not in trained:
             home = next((k for k in trained if name in map(str, spec.groups[k].agents)), None)
             what = "is fixed, and so has no settings" if name in config.fixed else "names no group"
-            apart = f" That agent is in {home!r}; groups=separate gives each its own." * bool(home)
+            apart = (
+                f" That agent is in {home!r}; groups=separate gives each its own." if home else ""
+            )
             raise UsageError(
                 f"per_group.{name} {what}. The trained groups are {listing(trained, 20)}.{apart}"
             )
@@ -249,7 +253,7 @@ def _agent_id(
         return {key: (False, "each group has a value of its own")}
     largest = max(len(group.agents) for group in groups)
     wanted = 1 < largest <= FEW_AGENTS and not anonymous and not own_actor
-    why = f"the largest group has {largest} slot{'s' * (largest > 1)}"
+    why = f"the largest group has {largest} slot{'s' if largest > 1 else ''}"
     if anonymous or own_actor:
         why = "agents take any free slot" if anonymous else "the actor is your own"
     return {key: (wanted, why)}
