@@ -11,7 +11,6 @@ from mappo import Config, Policy, Trainer, UsageError
 from mappo.cli import main
 from mappo.models.networks import OwnModels
 from mappo.training.build import build_parts
-from mappo.training.sizes import planned_sizes
 from tests.run.small_runs import assert_same_run, steps, tiny, trained
 
 TAG, HERE = "env.id=mappo/tag", __name__  # three of `adversary`, and one `agent`
@@ -149,12 +148,11 @@ def test_a_groups_code_is_found_from_elsewhere_and_imported_for_its_author_only(
 
 
 def test_the_memory_estimate_counts_a_groups_layers():
-    plan = parts("per_group.agent.model.hidden=[200,300]", "per_group.agent.model.memory=lstm").plan
-    planned = planned_sizes(plan.config, plan.spec, OwnModels()).networks
-    common = planned_sizes(parts().plan.config, plan.spec, OwnModels()).networks
-    *counted, _ = (x.weights for x in plan.sizes.networks)
-    assert [x.weights for x in planned[:-1]] == pytest.approx(counted, rel=0.02)
-    assert planned[-1].weights == common[-1].weights  # the critic's
+    built = parts("per_group.agent.model.hidden=[200,300]", "per_group.agent.model.memory=lstm")
+    *actors, critic = (x.weights for x in built.plan.sizes.networks)
+    players = built.networks.players.values()
+    assert actors == [sum(x.nbytes for x in player.parameters()) for player in players]
+    assert critic == parts().plan.sizes.networks[-1].weights
     with pytest.raises(UsageError, match="This run needs about"):
         parts("per_group.agent.model.hidden=[100000,100000]")
 

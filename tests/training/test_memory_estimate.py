@@ -16,10 +16,10 @@ from mappo.run.files import pack, unpack
 from mappo.system.devices import DeviceMemory
 from mappo.training.build import build_parts
 from mappo.training.memory_estimate import size_text
-from mappo.training.sizes import planned_sizes
+from mappo.trees import tree_items
 from scripts import memory
 from tests.algorithm.small_tasks import Churn, Task, group, numbers
-from tests.algorithm.training import run, small_trainer
+from tests.algorithm.training import default_trainer, run, small_trainer
 from tests.models.wide_tasks import Words
 from tests.run.processes import Process
 
@@ -49,11 +49,35 @@ def free(monkeypatch):
         (Words, ["critic.input=state"]),
     ],
 )
-def test_the_weights_are_known_before_they_are_built(env, words):
-    plan = built(*words, env=env).plan
-    planned = planned_sizes(plan.config, plan.spec, OwnModels()).networks
-    counted = [x.weights for x in plan.sizes.networks]
-    assert [x.weights for x in planned] == pytest.approx(counted, rel=0.15)
+def test_a_rollout_takes_the_stated_memory(env, words):
+    trainer = small_trainer(env or "mappo/spread", "rollout.length=40", *words)
+    assert trainer.parts.plan.rollout_bytes == pytest.approx(rollout_bytes(trainer), rel=0.05)
+
+
+def rollout_bytes(trainer):
+    return sum(
+        x.nbytes for _, x in tree_items(trainer.loop.collector.rollout) if torch.is_tensor(x)
+    )
+
+
+class Cache(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.agents, self.head = len(spec.agents), nn.Linear(spec.features, spec.outputs)
+
+    def initial_memory(self, batch):
+        return torch.zeros(batch, self.agents, 64, 64)
+
+    def forward(self, inputs, memory):
+        return self.head(inputs.features), memory
+
+
+def test_the_memory_of_a_users_actor_is_counted_and_shrinks_an_automatic_rollout(free):
+    trainer = default_trainer("mappo/spread", "rollout.length=40", actor=Cache)
+    assert 1 <= trainer.parts.plan.footprint.rollout / rollout_bytes(trainer) < 1.3
+    free(GIB // 4)
+    plain, cached = (built(SPREAD, "model.chunk=1", actor=x).plan for x in (None, Cache))
+    assert cached.rollout_bytes <= GIB / 16 and cached.envs < plain.envs
 
 
 def test_the_optimisers_are_counted_as_they_are():
@@ -104,9 +128,8 @@ def spaces(seen, actions):
         (spaces(numbers(2), MultiDiscrete([10**12, 2])), [], "The actions of group 'agent' need"),
     ],
 )
-def test_what_cannot_fit_is_refused_before_it_is_built(env, words, cure, free, monkeypatch):
+def test_what_cannot_fit_is_refused_before_it_is_allocated(env, words, cure, free):
     free(8 * GIB)
-    monkeypatch.setattr("mappo.training.build.Networks", None)
     with pytest.raises(mappo.UsageError, match=rf"8\.0 GiB is free on cpu.*{cure}"):
         built(*([] if env else [SPREAD]), *words, env=env)
 

@@ -12,7 +12,7 @@ from mappo.models.networks import OwnModels
 from mappo.system.devices import DeviceMemory
 from mappo.system.ranks import Ranks
 from mappo.training.build import build_parts
-from mappo.training.plan import make_plan
+from mappo.training.plan import draft_plan, finish_plan
 
 GIB = 1 << 30
 SPREAD = "env.id=mappo/spread"
@@ -25,7 +25,9 @@ def on_cpu(*words):
 
 def plan(*words, env=SPREAD, device="cuda", free=80, total=80):
     config, memory = mappo.Config.load(env, *words), DeviceMemory(int(free * GIB), int(total * GIB))
-    return make_plan(config, on_cpu(env).source, torch.device(device), OwnModels(), memory)
+    source, sizes = on_cpu(env).source, on_cpu(env).plan.sizes
+    draft = draft_plan(config, source, torch.device(device), OwnModels(), memory)
+    return finish_plan(draft, source, sizes)
 
 
 @pytest.mark.parametrize(
