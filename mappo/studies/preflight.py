@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from mappo.studies.sweep import Variant
 from mappo.system.devices import resolve_device
 from mappo.system.torch_state import torch_threads
 from mappo.training.build import RunParts, build_parts
-from mappo.training.plan import Plan, make_plan
+from mappo.training.plan import Plan, draft_plan, finish_plan
 
 TENSOR_EPISODES, PYTHON_EPISODES = 300, 100
 CONTEXT_BYTES = 1 << 30  # of a GPU, that a process takes for CUDA and its libraries
@@ -85,8 +85,8 @@ def _built(config: Config, gpu: bool) -> RunParts:
 def _plan_on_gpu(config: Config, parts: RunParts) -> Plan:
     """The plan that the run will make, on the roomiest GPU that it may get."""
     memory = max((gpu.memory for gpu in usable(config.device)), key=lambda memory: memory.free)
-    plan = make_plan(config, parts.source, torch.device("cuda"), parts.own, memory)
-    return replace(plan, sizes=parts.plan.sizes)  # as the networks were built
+    draft = draft_plan(config, parts.source, torch.device("cuda"), parts.own, memory)
+    return finish_plan(draft, parts.source, parts.plan.sizes)  # as the networks were built
 
 
 def _gpu_bytes(plan: Plan) -> int:

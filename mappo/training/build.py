@@ -21,8 +21,9 @@ from mappo.system.imports import load_object, object_name
 from mappo.system.ranks import ALONE, Ranks
 from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import borrowed_torch_stream
+from mappo.training.memory_estimate import WeightLimit, measure
 from mappo.training.named_callbacks import callback_makers
-from mappo.training.plan import Plan, make_plan, with_built_sizes
+from mappo.training.plan import Plan, draft_plan, finish_plan
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,14 @@ def _build(
     if ranks.size > 1:  # all ranks share one config, so it must not name the GPU of one
         device = torch.device(device.type)
     setup = load_players(config, device, env=env, held=held)
-    plan = ranks.gather(make_plan(config, setup.source, device, own))[0]
+    draft = ranks.gather(draft_plan(config, setup.source, device, own))[0]
     with borrowed_torch_stream():
-        torch.default_generator.manual_seed(stream_seed(plan.seed, "weights"))
-        networks = Networks(plan.spec, plan.config, own, setup.players)
+        torch.default_generator.manual_seed(stream_seed(draft.seed, "weights"))
+        with WeightLimit(draft.config, draft.spec, draft.memory.free):
+            networks = Networks(draft.spec, draft.config, own, setup.players)
         if own:
             check_models(networks, own)
-        plan = with_built_sizes(plan, networks, own)
+    plan = ranks.gather(finish_plan(draft, setup.source, measure(networks, draft.config, own)))[0]
     for tensor in networks.state_dict().values():  # a user's model may not draw from our seed
         ranks.copy_first(tensor)
     setup = replace(setup, config=plan.config, spec=plan.spec)

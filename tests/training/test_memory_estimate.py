@@ -50,7 +50,8 @@ def free(monkeypatch):
     ],
 )
 def test_a_rollout_takes_the_stated_memory(env, words):
-    trainer = small_trainer(env or "mappo/spread", "rollout.length=40", *words)
+    config = mappo.Config(device="cpu").replace("rollout.envs=4", "rollout.length=40", *words)
+    trainer = mappo.Trainer(config, env=env)
     assert trainer.parts.plan.rollout_bytes == pytest.approx(rollout_bytes(trainer), rel=0.05)
 
 
