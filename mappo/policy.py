@@ -46,6 +46,8 @@ class Policy:
         self.modules = {name: policy.eval() for name, policy in policies.items()}
         for policy in policies.values():
             policy.autocast = False
+            for layer in policy.modules():  # so that a callback's teacher is not trained with it
+                vars(layer)["belongs_to_policy"] = True
         self.groups = {name: policy.group for name, policy in policies.items()}
         self.device = next(iter(policies.values())).codec.starts.device
         self._code = dict(code)
