@@ -179,7 +179,7 @@ class Loop:
         """Returns the episodes, a league's games, each mean's `[sum, count]`, and a fault flag."""
         rollout, episodes, sums = self.collector.collect(), {}, {}
         abandoned = self.collector.abandoned
-        games = self.collector.opponents and self.collector.opponents.settle(rollout, abandoned)
+        games = self.league and self.league.opponents.settle(rollout, abandoned)
         for name, log in self._logs.items():
             reward, live = rollout.outcomes[name].reward, rollout.inputs.groups[name].live
             live = live if abandoned is None else live & ~abandoned[..., None]
@@ -244,7 +244,7 @@ class Loop:
 
     def _choose_phases(self) -> None:
         config, device = self.config, self._parts.device
-        self._phases: Phases = Phases(config, self.env, self._parts.source.batched, self.collector)
+        self._phases: Phases = Phases(config, self.env, self.collector)
         if config.cuda_graphs and config.replay != "off" and device.type == "cuda":
             self.replay_graphs(CudaRecorder(device))
 
