@@ -11,8 +11,7 @@ STOCK_LAYERS = {
     *(nn.Linear, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.GRUCell, nn.LSTMCell),
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
 }
-for _stock in (*STOCK_LAYERS, nn.functional):
-    note_members(_stock)
+note_members(*STOCK_LAYERS, nn.functional)
 LAZY = "a lazy layer"  # which becomes another when it is first called
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 

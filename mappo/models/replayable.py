@@ -31,6 +31,7 @@ def is_replayable(code: object) -> bool:
     return isinstance(code, type | FunctionType) and code in _DECLARED
 
 
-def note_members(owner: type | ModuleType) -> None:
+def note_members(*owners: type | ModuleType) -> None:
     """Keep the members that were not seen before, so that it shows if one is replaced."""
-    AS_DECLARED[owner] = dict(vars(owner)) | AS_DECLARED.get(owner, {})
+    for owner in owners:
+        AS_DECLARED[owner] = dict(vars(owner)) | AS_DECLARED.get(owner, {})

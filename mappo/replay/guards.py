@@ -135,8 +135,8 @@ class _Source:
             self._live = [vars(owner).values() for owner in AS_DECLARED]
         seen = list(chain.from_iterable(self._live))
         if seen != self._seen:
-            for module in [x for x in AS_DECLARED if isinstance(x, ModuleType)]:
-                note_members(module)  # what it defines after its last declaration
+            # A module defines more after its last declaration.
+            note_members(*(x for x in AS_DECLARED if isinstance(x, ModuleType)))
             named = [(o, k, x) for o in AS_DECLARED for k, x in vars(o).items()]
             self._kept = [x for _, k, x in named if _is_code(x) or not k.startswith("__")]
             self._replaced = [

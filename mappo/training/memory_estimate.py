@@ -245,7 +245,8 @@ def _row_bytes(networks: Networks, inputs: CriticInputs, keep_outputs: bool) -> 
     stand_in = copy(networks)  # in which no script of the user's is asked about a made-up step
     stand_in._modules = networks._modules | {"players": ByGroup()}
     groups, inputs = {}, tree_map(lambda x: x[0], inputs)
-    for name, player in networks.players.items():
+    for name in networks.players:
+        player = networks.players[name]
         if name not in networks.trained:
             player = RandomPlayer(player.group, player.featurizer.normalize)
         stand_in.players[name], seen = player, inputs.groups[name]
@@ -266,7 +267,9 @@ def _bytes(tree: Tree) -> int:
 def _kept_by_each(networks: Networks, inputs: CriticInputs) -> list[int]:
     """For each trained group's actor, and then for the critic."""
     batch = inputs.first.shape[1]
-    calls = [partial(_score, networks.players[name], name, inputs) for name in networks.trained]
+    calls: list[Any] = [
+        partial(_score, networks.players[name], name, inputs) for name in networks.trained
+    ]
     calls.append(partial(networks.values, inputs, initial_memory(networks.critic, batch, _CPU)))
     weights = {x.data_ptr() for x in networks.parameters() if not nn.parameter.is_lazy(x)}
     return [_kept(call, weights) for call in calls]
