@@ -42,6 +42,7 @@ def pytest_collection_finish():
 
 def pytest_addoption(parser):
     parser.addoption("--cpu-for-cuda", action="store_true", help="run tests/gpu on the CPU")
+    parser.addoption("--exhaustive", action="store_true", help="try every case, not a sample")
 
 
 @pytest.fixture
