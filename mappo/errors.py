@@ -1,5 +1,6 @@
 """The errors that mappo raises on purpose. Each message names the cause and the cure."""
 
+import warnings
 from collections.abc import Iterable
 
 
@@ -17,6 +18,11 @@ class RunError(MappoError, RuntimeError):
 
 class MappoWarning(UserWarning):
     """Something that the run survives but its owner should know."""
+
+
+def warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        warnings.warn(note, MappoWarning, stacklevel=3)
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:

@@ -79,14 +79,13 @@ def _train(trainer: "Trainer", rank: int) -> None:
     from mappo.run import checkpoints
 
     with sigterm_raises(), trainer:
-        _seed_globals(int(trainer.config.seed) + rank + trainer.env_steps)
-        path, before = trainer.run_dir, trainer.env_steps
+        before = trainer.env_steps
         if not rank:
             say(_opening(trainer))
         try:
             trainer.train()
         except BaseException:
-            if not rank and (saved := checkpoints.saved_steps(path)):
+            if not rank and (saved := checkpoints.saved_steps(path := trainer.run_dir)):
                 resume = f"{program('mappo')} train --resume {shlex.quote(str(path))}"
                 complain(f"Stopped, with a checkpoint at {saved:,} steps. To go on:\n  {resume}")
             raise
@@ -128,7 +127,7 @@ def _closing(trainer: "Trainer", steps_before: int) -> str:
 
 
 def _seed_globals(seed: int) -> None:
-    """For environments and models that draw from the global streams."""
+    """For the user's files, which may draw from the global streams as they are imported."""
     import numpy as np
     import torch
 

@@ -57,7 +57,9 @@ class EnvConfig(Section):
         LEARNING,
     )
     teams: Globs | None = key(
-        None, "{name: [glob, ...]} for env.reward=team; null is one team", LEARNING
+        None,
+        "{name: [glob, ...]} for env.reward=team; null is one team, if there are no opponents",
+        LEARNING,
     )
     time_limit: Choice[Literal["bootstrap", "terminal"]] = key(
         "bootstrap",

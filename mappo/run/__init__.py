@@ -1,3 +1,3 @@
 """What a run leaves behind and shows: its folder, checkpoints, metrics and progress."""
 
-FORMAT = 3  # of checkpoints, policies and run.json
+FORMAT = 4  # of checkpoints, policies and run.json

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from mappo.errors import MappoWarning, UsageError
 from mappo.run.atomic import write_atomically, writing
-from mappo.run.experiment import Experiment
 from mappo.run.files import DamagedFile, checksum, pack, unpack
-from mappo.run.plain_state import PlainState
+from mappo.run.identity import Identity
+from mappo.run.plain_state import PlainState, State
 from mappo.run.policy_file import POLICY, SavedPolicy, actor_prefix
 from mappo.run.signatures import is_signed, sign
 
 FOLDER, BEST = "checkpoints", "best.safetensors"
+ENV_CALLS, PARAMETERS, ATTRIBUTES = "env_calls", "callback_parameters", "attributes."  # parts
 
 
 @dataclass(frozen=True)
@@ -36,80 +37,97 @@ class Counters:
         return Counters(self.updates + 1, env_steps, self.seconds + seconds, self.best, returns)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     counters: Counters
+    identity: Identity | None  # formats 1 and 2 have none
     policy: dict[str, Any]  # its description
-    shared: dict[str, Tensor]  # networks and optimisers
-    episodes: list[dict[str, Tensor]]  # each rank's; empty where episodes cannot be saved
-    device: str  # the kind, on which random streams depend
+    shared: dict[str, Tensor]  # networks and optimisers, which are the same on every rank
     changed_layers: dict[str, str]  # those that were changed after the models were built
-    experiment: Experiment | None = None  # formats 1 and 2 have none
-    # Each rank's, by name. None stands for a state that could not be stored.
-    callbacks: list[dict[str, PlainState | None]] = field(default_factory=list)
-    frozen: dict[str, bool] = field(default_factory=dict)  # where code has overruled the config
-    signed: bool = True  # whether this user wrote it
+    frozen: dict[str, bool]  # where code has overruled the config
+    device: str  # the kind, on which random streams depend
+    episodes: list[dict[str, Tensor]]  # each rank's; empty where episodes cannot be saved
+    parts: list[dict[str, State | None]]  # each rank's, by name; None if it could not be stored
+    signed: bool = True  # whether this user wrote the parts
 
-    def env_calls(self) -> list[str]:
-        """What a resume would do to the environments."""
-        states = filter(None, (states.get("(environments)") for states in self.callbacks))
-        return sorted(
-            {f"trainer.envs.{x[0]}({x[1]!r:.80})" for state in states for x in state.tree}
-        )
+    def parts_of(self, rank: int) -> dict[str, State | None]:
+        """That rank's, or those of rank 0 if the checkpoint has none for it."""
+        return self.parts[rank if rank < len(self.parts) else 0] if self.parts else {}
+
+    def chosen_attributes(self) -> list[str]:
+        """What restoring it would call or set by a name that it chooses."""
+        chosen = set()
+        for name, state in (item for parts in self.parts for item in parts.items()):
+            tree = state and state.plain().tree
+            if tree and name == ENV_CALLS:
+                chosen |= {f"trainer.envs.{call[0]}({call[1]!r:.80})" for call in tree}
+            elif tree and name.startswith(ATTRIBUTES):
+                chosen.add(f"the attributes of callbacks.{name.removeprefix(ATTRIBUTES)}")
+        return sorted(chosen)
 
     def to_bytes(self) -> bytes:
-        tensors = dict(self.shared)
-        for rank, state in enumerate(self.episodes):
-            tensors |= _under(f"rank{rank}/", state)
-        for rank, states in enumerate(self.callbacks):
-            for name, x in states.items():
-                tensors |= _under(
-                    f"callbacks/{rank}/{name}/", dict(enumerate(x.tensors if x else ()))
-                )
+        tensors: dict[str, Tensor] = {}
+        trees: list[dict[str, Any]] = [dict.fromkeys(parts) for parts in self.parts]
+        for rank, parts in enumerate(self.parts):
+            for name, plain in ((k, x.plain()) for k, x in parts.items() if x):
+                trees[rank][name] = [plain.tree, len(plain.tensors)]
+                tensors |= _under(f"parts/{rank}/{name}/", dict(enumerate(plain.on_cpu().tensors)))
         run = {
             "counters": asdict(self.counters),
             "ranks": len(self.episodes),
             "device": self.device,
             "changed_layers": self.changed_layers,
             "frozen": self.frozen,
-            "callbacks": [
-                {k: x and [x.tree, len(x.tensors)] for k, x in each.items()}
-                for each in self.callbacks
-            ],
+            "parts": trees,
+            "signature": sign([trees, checksum("", tensors)]),
+            "experiment": None,
         }
-        if self.experiment:
-            opponents = self.experiment.opponents
+        for rank, state in enumerate(self.episodes):
+            tensors |= _under(f"rank{rank}/", state)
+        if self.identity:
+            opponents = self.identity.opponents
             descriptions = {name: x.description for name, x in opponents.items()}
-            run["experiment"] = vars(self.experiment) | {"opponents": descriptions}
+            run["experiment"] = vars(self.identity) | {"opponents": descriptions}
             for name, opponent in opponents.items():
                 tensors |= _under(f"fixed/{name}/", opponent.tensors)
-        run["signature"] = sign([run["callbacks"], checksum("", _of_callbacks(tensors))])
-        return pack({"policy": self.policy, "checkpoint": run}, tensors)
+        return pack({"policy": self.policy, "checkpoint": run}, self.shared | tensors)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         document, tensors = unpack(path)
         if "checkpoint" not in document:
             raise UsageError(f"{path} is a policy, not a checkpoint.")
-        run = document["checkpoint"]
-        content = [run.get("callbacks"), checksum("", _of_callbacks(tensors))]
-        signed = is_signed(content, run.get("signature"))
-        episodes = [_take(f"rank{rank}/", tensors) for rank in range(run["ranks"])]
-        callbacks: list[dict[str, PlainState | None]] = []
-        for rank, states in enumerate(run.get("callbacks", [])):
-            callbacks.append(dict.fromkeys(states))
-            for name, (tree, count) in ((k, x) for k, x in states.items() if x):
-                own = (tensors.pop(f"callbacks/{rank}/{name}/{i}") for i in range(count))
-                callbacks[rank][name] = PlainState(tree, tuple(own))
-        if experiment := run.get("experiment"):
+        try:
+            return cls._from(document["checkpoint"], document["policy"], tensors, path)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise DamagedFile(f"{path} does not describe a checkpoint ({error!r:.120}).") from None
+
+    @classmethod
+    def _from(cls, run: Any, policy: Any, tensors: dict[str, Tensor], path: Path) -> "Checkpoint":
+        own = _under("parts/", _take("parts/", tensors))
+        parts: list[dict[str, State | None]] = [dict.fromkeys(trees) for trees in run["parts"]]
+        for rank, trees in enumerate(run["parts"]):
+            for name, (tree, count) in ((k, x) for k, x in trees.items() if x):
+                held = tuple(own[f"parts/{rank}/{name}/{i}"] for i in range(count))
+                parts[rank][name] = PlainState(tree, held)
+        if identity := run["experiment"]:
             opponents = {
                 name: SavedPolicy(x, _take(f"fixed/{name}/", tensors), path, path.parent.parent)
-                for name, x in experiment["opponents"].items()
+                for name, x in identity["opponents"].items()
             }
-            experiment = Experiment(**experiment | {"opponents": opponents})
-        counters, changed = Counters(**run["counters"]), run.get("changed_layers", {})
-        parts = (tensors, episodes, run["device"], changed, experiment, callbacks)
-        return cls(counters, document["policy"], *parts, run.get("frozen", {}), signed)
+            identity = Identity(**identity | {"opponents": opponents})
+        return cls(
+            counters=Counters(**run["counters"]),
+            identity=identity,
+            policy=policy,
+            episodes=[_take(f"rank{rank}/", tensors) for rank in range(run["ranks"])],
+            shared=tensors,
+            changed_layers=dict(run["changed_layers"]),
+            frozen=dict(run["frozen"]),
+            device=run["device"],
+            parts=parts,
+            signed=is_signed([run["parts"], checksum("", own)], run["signature"]),
+        )
 
 
 def save(run: Path, checkpoint: Checkpoint, keep: int, best: Checkpoint | None) -> None:
@@ -144,10 +162,10 @@ def newest(run: Path) -> tuple[Checkpoint | None, list[Path]]:
     return None, []
 
 
-def newest_experiment(run: Path) -> Experiment | None:
+def newest_experiment(run: Path) -> Identity | None:
     for path in listed(run):
         with suppress(DamagedFile):
-            return Checkpoint.read(path).experiment
+            return Checkpoint.read(path).identity
     return None
 
 
@@ -165,10 +183,6 @@ def has_best(run: Path) -> bool:
     with suppress(DamagedFile):
         return bool(unpack(run / FOLDER / BEST))
     return False
-
-
-def _of_callbacks(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: x.cpu() for name, x in tensors.items() if name.startswith("callbacks/")}
 
 
 def _under(prefix: str, tensors: Mapping[Any, Tensor]) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from mappo.errors import UsageError
-from mappo.run import FORMAT
+from mappo.run import FORMAT, migrations
 
 
 class DamagedFile(UsageError):
@@ -50,7 +50,10 @@ def unpack(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         )
     if expected != checksum(header["mappo"], tensors):
         raise DamagedFile(f"{path} is damaged: its contents do not match its checksum.")
-    return document, tensors
+    try:
+        return migrations.upgraded(document, tensors) if version < FORMAT else (document, tensors)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise DamagedFile(f"{path} is not a file of format {version} ({error!r:.120}).") from None
 
 
 def checksum(text: str, tensors: Mapping[str, Tensor]) -> str:

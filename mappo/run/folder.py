@@ -2,45 +2,35 @@
 
 import os
 import re
+import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from weakref import WeakSet
 
-from filelock import FileLock, Timeout
+import psutil
 
-from mappo.errors import UsageError
+from mappo.errors import RunError, UsageError
 from mappo.groups import letters
 from mappo.run import record
 from mappo.run.atomic import PARTIAL, write_atomically
+from mappo.run.locks import try_lock
 from mappo.run.record import CONFIG, RECORD
 
-LOCK = ".lock"
 _SIGNS_OF_A_RUN = (CONFIG, "metrics.jsonl", "checkpoints", "policy.safetensors")
-_held: WeakSet["RunFolder"] = WeakSet()  # by this process
+_locked: weakref.WeakSet["RunFolder"] = weakref.WeakSet()  # by this process
 
 
 class RunFolder:
-    """Holds the folder's lock until `close`. The system frees it if the process dies."""
+    """One folder, wherever it is moved and whatever the working folder becomes."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._resolved = path, path.resolve()
-        self._lock = FileLock(path / LOCK, thread_local=False)
-        try:
-            self._lock.acquire(timeout=0)
-        except Timeout:
-            if any(x._lock.is_locked and x._resolved == path.resolve() for x in _held):
-                raise UsageError(
-                    f"Another trainer is writing to {path}, in this very process. Go on with that "
-                    "trainer, or call its close() first. If you no longer have it, restart Python."
-                ) from None
-            raise UsageError(
-                f"Another trainer is writing to {path}. Stop it first, or choose another run_dir."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot write to {path}: {error.strerror}.") from None
-        _held.add(self)
-        for leftover in path.glob(f"checkpoints/*.safetensors{PARTIAL}"):  # of a killed save
-            leftover.unlink()
+        self._given, self._found = path, path.absolute()
+        self._inode: os.stat_result | None = path.stat()  # until it is closed
+        self._handle = ExitStack()
+        with suppress(OSError):  # while it is open, no later folder can get the same inode
+            self._handle.callback(os.close, os.open(path, os.O_RDONLY))
+        weakref.finalize(self, self._handle.close)
+        self.lock()
 
     @classmethod
     def create(cls, run_dir: str | None, name: str) -> "RunFolder":
@@ -60,19 +50,70 @@ class RunFolder:
             raise
         return folder
 
+    @property
+    def path(self) -> Path:
+        """The path as it was given, while that leads here."""
+        if self._inode is None:
+            return self._given if self._given.absolute() == self._found else self._found
+        for path in (self._given, self._found):
+            if self._is_at(path):
+                return path
+        for file in psutil.Process().open_files():  # its lock and its logs have moved with it
+            if self._is_at(Path(file.path).parent):
+                self._found = Path(file.path).parent
+                return self._found
+        raise RunError(
+            f"The run folder {self._given} is gone, so nothing more is saved. If you moved it, "
+            "resume it from there. In Python, trainer.policy.save(PATH) still keeps the policy."
+        )
+
+    def lock(self) -> None:
+        path = self.path
+        try:
+            lock = try_lock(path)
+        except OSError as error:
+            raise UsageError(f"Cannot write to {path}: {error.strerror}.") from None
+        if lock is None and any(other._is_at(path) for other in _locked):
+            raise UsageError(
+                f"Another trainer is writing to {path}, in this very process. Go on with that "
+                "trainer, or call its close() first. If you no longer have it, restart Python."
+            )
+        if lock is None:
+            raise UsageError(
+                f"Another trainer is writing to {path}. Stop it first, or choose another run_dir."
+            )
+        self._lock = lock
+        _locked.add(self)
+        for leftover in path.glob(f"checkpoints/*.safetensors{PARTIAL}"):  # of a killed save
+            leftover.unlink()
+
+    def unlock(self) -> None:
+        _locked.discard(self)
+        self._lock.release()
+
     def record(self, config_text: str, entries: Mapping[str, object]) -> None:
         # The config comes last: from the moment that the folder holds a run, it can be resumed.
         record.write(self.path, entries)
         write_atomically(self.path / CONFIG, config_text.encode())
 
     def close(self) -> None:
-        self._lock.release()
+        self.unlock()
+        with suppress(RunError):
+            self._found = self.path.absolute()
+        self._inode = None
+        self._handle.close()
+
+    def _is_at(self, path: Path) -> bool:
+        with suppress(OSError):
+            return self._inode is not None and os.path.samestat(self._inode, path.stat())
+        return False
 
 
 def refuse_existing(run_dir: str | None) -> None:
     path = Path(os.path.expanduser(run_dir or ""))
-    # Our own run.json alone is what a start leaves that was killed at once.
-    signs = (*_SIGNS_OF_A_RUN, *[RECORD] * ("signature" not in record.entries(path)))
+    signs = list(_SIGNS_OF_A_RUN)
+    if "signature" not in record.entries(path):  # ours alone is left by a start that was killed
+        signs.append(RECORD)
     if run_dir and any(os.path.lexists(path / name) for name in signs):
         raise UsageError(
             f"{run_dir} already holds a run. Continue it with --resume, or choose another run_dir."

@@ -1,34 +1,40 @@
 """Telling apart the environments, models and callbacks that a trainer is given as objects.
 
-`describe` gives a name with the arguments that are short enough for a label. `fingerprint` covers
-what else can be seen. Both leave out seeds and paths, which differ within one experiment.
+All that can be seen of one counts: its arguments, the settings that its code reads, and that code.
+Only what it lists in an attribute `incidental` is left out.
 """
 
-import dis
 import inspect
 import os
 import re
-import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from functools import partial
 from hashlib import sha256
-from types import CodeType, FunctionType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from mappo.system.imports import own_file
+from mappo.run.function_source import function_source
+from mappo.system.imports import is_own
 
-MOST_ITEMS, MOST_LETTERS, DEEPEST = 8, 40, 3  # of an argument that a label shows
-MOST_COMPARED = 10_000  # items of a list or an array
-_KEPT = "_mappo_arguments"
-_SEED = re.compile(r"(?<![a-z])seeds?(?![a-z])", re.IGNORECASE)
-_PLACE = re.compile(r"(path|dir|directory|file|filename|folder)s?$", re.IGNORECASE)
+MOST_LETTERS, DEEPEST = 60, 12  # of a value that is shown, and of one that is gone through
+CONSTRUCTED_WITH = "_mappo_arguments"
+_MORE_KEYWORDS = inspect.Parameter.VAR_KEYWORD
+_CONSTANTS = (type(None), int, float, str, bytes, tuple, frozenset, range, Enum, np.generic)
+_CONTAINERS = (dict, list, set, np.ndarray, Tensor)
+
+
+@dataclass(frozen=True)
+class Description:
+    text: str  # a name with its arguments, such as `Bonus(weight=0.1)`
+    variables: dict[str, str]  # what its code reads from around it, and under `code` a checksum
 
 
 class KeepsArguments:
@@ -41,7 +47,9 @@ class KeepsArguments:
         with suppress(TypeError, ValueError):  # the constructor itself names a wrong argument
             bound = constructor_signature(cls).bind(*args, **kwargs)
             bound.apply_defaults()
-            vars(self)[_KEPT] = _texts(bound.arguments, DEEPEST)
+            reader, kinds = _Reader(_incidental(cls)), bound.signature.parameters
+            given = {k: x for k, x in bound.arguments.items() if kinds[k].kind != _MORE_KEYWORDS}
+            vars(self)[CONSTRUCTED_WITH] = reader.texts(given | bound.kwargs), reader.variables()
         return self
 
 
@@ -55,73 +63,166 @@ def constructor_signature(maker: Any) -> inspect.Signature:
 
 
 def name_of(part: Any) -> str:
-    while isinstance(part, partial):
-        part = part.func
+    part = _unwrapped(part)
     name = getattr(part, "__qualname__", type(part).__qualname__).rpartition("<locals>.")[2]
     return re.sub(r"\W+", "_", name).strip("_")
 
 
-def describe(part: Any, depth: int = DEEPEST) -> str:
-    """A class, function or instance by name, with the short arguments that it was made with."""
-    words = [f"{name}={text}" for name, text in _arguments(part, depth).items() if _is_short(text)]
-    name = name_of(part)
-    if getattr(part, "__name__", "") == "<lambda>":  # known by what it calls, and with what
-        code = part.__code__
-        constants = (_text(x, depth) for x in code.co_consts if x is not None)
-        name = f"lambda[{' '.join([*code.co_names, *filter(None, constants)])}]"
-    return f"{name}({', '.join(words)})" if words else name
+def describe(part: Any) -> Description:
+    """Of a class, a function or an instance."""
+    reader = _Reader(_incidental(part))
+    return Description(reader.call_text(part, DEEPEST), reader.variables())
 
 
-def argument_text(name: str, /, *args: Any, **kwargs: Any) -> str:
-    """What a method or an attribute of this name was given. It is empty for a seed or a path."""
-    words = [text for x in args for text in _texts({name: x}, DEEPEST).values()]
-    return ", ".join(words + [f"{key}={text}" for key, text in _texts(kwargs, DEEPEST).items()])
+def argument_text(*args: Any, **kwargs: Any) -> str:
+    """What a method or an attribute was given."""
+    reader = _Reader(())
+    named = (f"{name}={text}" for name, text in reader.texts(kwargs).items())
+    return ", ".join([*reader.texts(dict(enumerate(args))).values(), *named])
 
 
-def fingerprint(part: Any) -> str | None:
-    """Of its long arguments, the outer variables that it reads, and any code that is in no file."""
-    shown = _arguments(part, DEEPEST)
-    found = [f"{name}={text}" for name, text in shown.items() if not _is_short(text)]
-    while isinstance(part, partial) or inspect.ismethod(part):
-        part = part.func if isinstance(part, partial) else part.__self__
-    classes = list(filter(_is_own, (part if isinstance(part, type) else type(part)).__mro__))
-    members = {k: x for each in reversed(classes) for k, x in vars(each).items()}
-    functions = [x for x in (part, *members.values()) if inspect.isfunction(x) and _is_own(x)]
-    written = {name for x in functions for name in _names(x, "STORE_ATTR")}
-    settings = {k: x for k, x in members.items() if _is_setting(x) and k not in written}
-    found += map(repr, _texts({k: x for k, x in settings.items() if k[0] != "_"}, 1).items())
-    for function in functions:
-        outer = _texts(_outer_variables(function, with_globals=True, with_dicts=False), 1)
-        found += [f"{name}={text}" for name, text in outer.items() if name not in shown]
-        if not os.path.isfile(function.__globals__.get("__file__") or ""):  # as in a notebook
-            for code in _codes(function.__code__):
-                constants = [_text(x, DEEPEST) for x in code.co_consts]
-                found.append(repr((code.co_code, code.co_names, constants)))
-    return sha256(ascii(found).encode()).hexdigest() if found else None
+class _Reader:
+    """Puts values into words, and on the way collects the code that they lead to."""
+
+    def __init__(self, incidental: Iterable[str]) -> None:
+        self._incidental = set(incidental)
+        self._variables: dict[str, set[str]] = {}
+        self._code: set[bytes] = set()
+        self._visited: set[Any] = set()  # classes and functions
+        self._inside: set[int] = set()  # the objects that are being described
+
+    def variables(self) -> dict[str, str]:
+        found = {name: " and ".join(sorted(x)) for name, x in sorted(self._variables.items())}
+        return found | ({"code": _checksum(b"".join(sorted(self._code)))} if self._code else {})
+
+    def texts(self, values: Mapping[Any, Any], depth: int = DEEPEST) -> dict[Any, str]:
+        kept = (name for name in values if name not in self._incidental)
+        return {name: self._text(values[name], depth) for name in kept}
+
+    def call_text(self, part: Any, depth: int) -> str:
+        words = [f"{name}={text}" for name, text in self._arguments(part, depth).items()]
+        name, inner = name_of(part), _unwrapped(part)
+        if getattr(inner, "__name__", "") == "<lambda>":
+            name = _shortened(function_source(inner.__code__).text or name, "lambda")
+        return f"{name}({', '.join(words)})" if words else name
+
+    def _arguments(self, part: Any, depth: int) -> dict[Any, str]:
+        if isinstance(part, partial):
+            given = {f"_{i}": x for i, x in enumerate(part.args)} | part.keywords
+            return self._arguments(part.func, depth) | self.texts(given, depth)
+        if inspect.ismethod(part):
+            return self._arguments(part.__self__, depth)
+        if isinstance(part, FunctionType):
+            self._read_functions([part], depth)
+            parameters = inspect.signature(part).parameters.values()
+            defaults = {x.name: x.default for x in parameters if x.default is not x.empty}
+            return self.texts(defaults, depth)
+        self._read_class(part if isinstance(part, type) else type(part), depth)
+        if isinstance(part, type):
+            return {}
+        texts, variables = getattr(part, "__dict__", {}).get(CONSTRUCTED_WITH, ({}, {}))
+        for name, text in variables.items():
+            self._variables.setdefault(f"arguments.{name}", set()).add(text)
+        return texts | self.texts(_settings_of(part), depth)
+
+    def _read_class(self, kind: type, depth: int) -> None:
+        if kind in self._visited:
+            return
+        self._visited.add(kind)
+        own = [each for each in reversed(kind.__mro__) if is_own(each)]
+        members = [getattr(x, "__func__", x) for each in own for x in vars(each).values()]
+        members = [x.fget if isinstance(x, property) else x for x in members]
+        changed = self._read_functions([x for x in members if isinstance(x, FunctionType)], depth)
+        attributes = {name: x for each in own for name, x in vars(each).items()}
+        for name, value in attributes.items():
+            unchanged = not any(x.endswith(f".{name}") for x in changed)
+            if unchanged and name != "incidental" and not name.startswith("_"):
+                self._note(name, value, depth, changed=False)
+
+    def _read_functions(self, functions: list[FunctionType], depth: int) -> set[str]:
+        """Returns the names that they change. Those hold results or a state, and no settings."""
+        functions = [x for x in map(inspect.unwrap, functions) if isinstance(x, FunctionType)]
+        functions = [x for x in functions if is_own(x) and x not in self._visited]
+        self._visited.update(functions)
+        sources = [function_source(x.__code__) for x in functions]
+        changed = {name for source in sources for name in source.changes}
+        for function, source in zip(functions, sources, strict=True):
+            self._code.add(source.content)
+            outer = function.__globals__ | _closure(function)
+            for dotted in sorted(source.reads):
+                first, *attributes = dotted.split(".")
+                if first in outer and not any(f".{x}" in changed for x in attributes):
+                    name, value = _followed(first, outer[first], attributes)
+                    self._note(name, value, depth, changed=name in changed)
+        return changed
+
+    def _note(self, name: str, value: Any, depth: int, changed: bool) -> None:
+        if name.startswith("__") or {name, name.rpartition(".")[2]} & self._incidental:
+            return
+        if isinstance(value, type | FunctionType):
+            self._arguments(value, depth)
+            is_setting = value.__name__ != name.rpartition(".")[2]  # as in `activation = nn.ReLU`
+        elif isinstance(value, (*_CONSTANTS, os.PathLike, partial)):
+            is_setting = True
+        else:
+            is_setting = not changed and (isinstance(value, _CONTAINERS) or _is_record(value))
+        if is_setting:
+            self._variables.setdefault(name, set()).add(self._text(value, depth))
+
+    def _text(self, x: Any, depth: int) -> str:
+        if not depth or id(x) in self._inside:
+            return "..."
+        self._inside.add(id(x))
+        try:
+            return _shortened(self._whole_text(x, depth - 1))
+        finally:
+            self._inside.remove(id(x))
+
+    def _whole_text(self, x: Any, depth: int) -> str:
+        if isinstance(x, Enum):
+            return f"{type(x).__name__}.{x.name}"
+        if isinstance(x, np.generic | np.ndarray | Tensor):
+            return _numbers_text(x)
+        if isinstance(x, os.PathLike):
+            return repr(os.fspath(x))
+        if x is None or isinstance(x, int | float | str | bytes | range | torch.dtype | np.dtype):
+            return repr(x)
+        if isinstance(x, Mapping):
+            items = (f"{key!r}: {text}" for key, text in self.texts(x, depth).items())
+            return f"{{{', '.join(sorted(items))}}}"
+        if isinstance(x, set | frozenset):
+            return f"{{{', '.join(sorted(self._text(item, depth) for item in x))}}}"
+        if isinstance(x, list | tuple):
+            inside = ", ".join(self._text(item, depth) for item in x)
+            return f"[{inside}]" if isinstance(x, list) else f"({inside})"
+        return self.call_text(x, depth)
 
 
-def _arguments(part: Any, depth: int) -> dict[str, str]:
-    if isinstance(part, partial):
-        given = {f"_{i}": x for i, x in enumerate(part.args)} | part.keywords
-        return _arguments(part.func, depth) | _texts(given, depth)
-    if inspect.ismethod(part):
-        return _arguments(part.__self__, depth)
-    if inspect.isfunction(part):
-        parameters = inspect.signature(part).parameters.values()
-        defaults = {x.name: x.default for x in parameters if x.default is not x.empty}
-        # A hook, `f(trainer, metrics)`, writes its results into dicts and prints loop counters.
-        makes = len(parameters) - len(defaults) < 2
-        return _texts(defaults | _outer_variables(part, makes, makes), depth)
-    if isinstance(part, type):
-        return {}
-    attributes = getattr(part, "__dict__", {})
-    if isinstance(part, Namespace | SimpleNamespace):
-        return _texts(attributes, depth)
-    named = {}
+def _unwrapped(part: Any) -> Any:
+    return _unwrapped(part.func) if isinstance(part, partial) else part
+
+
+def _incidental(part: Any) -> Iterable[str]:
+    names = getattr(part, "incidental", None)
+    if names is None and (isinstance(part, partial) or inspect.ismethod(part)):
+        return _incidental(part.func if isinstance(part, partial) else part.__self__)
+    return [names] if isinstance(names, str) else names or ()
+
+
+def _is_record(x: Any) -> bool:
+    return isinstance(x, Namespace | SimpleNamespace) or is_dataclass(x)
+
+
+def _settings_of(part: Any) -> dict[str, Any]:
+    """A record's fields, or the attributes in which an instance keeps its arguments."""
+    if is_dataclass(part):
+        return {x.name: getattr(part, x.name, None) for x in fields(part) if x.init}
+    if _is_record(part):
+        return vars(part)
     with suppress(TypeError, ValueError):
-        names = inspect.signature(type(part).__init__).parameters
-        named = {k: getattr(part, x, None) for k in names for x in (f"_{k}", k) if _has(part, x)}
-    return attributes.get(_KEPT, {}) | _texts(named, depth)
+        names = [*inspect.signature(type(part).__init__).parameters][1:]
+        return {k: getattr(part, x, None) for k in names for x in (f"_{k}", k) if _has(part, x)}
+    return {}
 
 
 def _has(part: Any, name: str) -> bool:
@@ -129,98 +230,35 @@ def _has(part: Any, name: str) -> bool:
     return name in getattr(part, "__dict__", ()) or name in getattr(part, "__slots__", ())
 
 
-def _outer_variables(
-    function: FunctionType, with_globals: bool, with_dicts: bool
-) -> dict[str, Any]:
-    """The settings that a function reads from around it. What it writes to holds results."""
-    written = _names(function, "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-    read = _names(function, "LOAD_GLOBAL") if with_globals else []
-    values = {name: function.__globals__[name] for name in read if name in function.__globals__}
+def _closure(function: FunctionType) -> dict[str, Any]:
+    found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is not bound yet
-            values[name] = cell.cell_contents
-    found: dict[str, Any] = {}
-    for name, x in values.items():
-        if isinstance(x, type | FunctionType):
-            found |= {} if name in (x.__name__, "__class__") else {name: x}
-        elif isinstance(x, Namespace | SimpleNamespace) or is_dataclass(x):
-            used = [k for k in _names(function, "LOAD_ATTR") if _has(x, k)]
-            found |= {f"{name}.{k}": getattr(x, k) for k in used if k not in written}
-            found |= {name: x} if with_dicts and not used else {}
-        elif name not in written and (_is_setting(x) or (with_dicts and isinstance(x, dict))):
-            found[name] = x
+            found[name] = cell.cell_contents
     return found
 
 
-def _is_setting(x: Any) -> bool:
-    return x is None or isinstance(x, int | float | str | tuple | Enum | np.generic | partial)
+def _followed(name: str, value: Any, attributes: list[str]) -> tuple[str, Any]:
+    """`args.size` and its value. It goes into the user's own objects and modules, and records."""
+    for attribute in attributes:
+        if not (_has(value, attribute) and (_is_record(value) or is_own(value))):
+            break
+        name, value = f"{name}.{attribute}", getattr(value, attribute)
+    return name, value
 
 
-def _is_own(x: Any) -> bool:
-    """Whether the user wrote this class or function, in a file or in a notebook."""
-    module = sys.modules.get(x.__module__)
-    if module is None or not getattr(module, "__file__", None):
-        return x.__module__ not in sys.builtin_module_names
-    return own_file(module) is not None
+def _numbers_text(x: np.generic | np.ndarray | Tensor) -> str:
+    with suppress(RuntimeError, ValueError, TypeError):  # a sparse or a lazy tensor has no numbers
+        numbers = x.detach().cpu().double().numpy() if isinstance(x, Tensor) else np.asarray(x)
+        if numbers.size <= MOST_LETTERS or numbers.dtype == object:
+            return repr(x.tolist())
+        return _checksum(repr(numbers.shape).encode() + numbers.tobytes())
+    return type(x).__name__
 
 
-def _names(function: FunctionType, *operations: str) -> list[str]:
-    steps = (x for code in _codes(function.__code__) for x in dis.get_instructions(code))
-    return [x.argval for x in steps if x.opname in operations]
+def _shortened(text: str, name: str = "") -> str:
+    return text if len(text) <= MOST_LETTERS else name + _checksum(ascii(text).encode())
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _codes(inner)
-
-
-def _texts(values: Mapping[Any, Any], depth: int) -> dict[str, str]:
-    kept = {name: x for name, x in values.items() if not _is_incidental(str(name), x)}
-    return {name: text for name, x in kept.items() if (text := _text(x, depth))}
-
-
-def _is_incidental(name: str, value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(_SEED.search(f"{name} {value}") or _PLACE.search(name) or "/" in value)
-    return bool(_SEED.search(name) or (value is None and _PLACE.search(name)))
-
-
-def _text(x: Any, depth: int) -> str | None:
-    """None for what cannot be compared. What is too long to show becomes `#` and a checksum."""
-    if isinstance(x, Enum):
-        return f"{type(x).__name__}.{x.name}"
-    if isinstance(x, np.generic | np.ndarray | Tensor):
-        with suppress(RuntimeError, ValueError):  # a sparse or a lazy tensor lists no numbers
-            numbers: Any = x.reshape(-1)[:MOST_COMPARED].tolist()
-            return _hidden(repr((x.shape, numbers))) if x.ndim else _text(x.item(), depth)
-        return None
-    if x is None or isinstance(x, int | float | str):
-        return _hidden(x) if isinstance(x, str) and len(x) > MOST_LETTERS else repr(x)
-    if not depth:
-        return None
-    if isinstance(x, Mapping):
-        items = [f"{key!r}: {text}" for key, text in _texts(x, depth - 1).items()]
-        return _joined("{}", sorted(items))
-    if isinstance(x, list | tuple):
-        if isinstance(x, list) and any(isinstance(item, Mapping) for item in x):
-            return None  # a log of metrics
-        items = list(_texts(dict(enumerate(x[:MOST_COMPARED])), depth - 1).values())
-        return _joined("[]" if isinstance(x, list) else "()", items)
-    text = describe(x, depth - 1)
-    return text if "(" in text or isinstance(x, type) or inspect.isroutine(x) else None
-
-
-def _joined(brackets: str, items: list[str]) -> str | None:
-    text = f"{brackets[0]}{', '.join(items)}{brackets[1]}"
-    short = len(items) <= MOST_ITEMS and all(map(_is_short, items))
-    return None if not items else text if short else _hidden(text)
-
-
-def _hidden(text: str) -> str:
-    return f"#{sha256(ascii(text).encode()).hexdigest()[:8]}"
-
-
-def _is_short(text: str) -> bool:
-    return not text.startswith("#")
+def _checksum(content: bytes) -> str:
+    return f"#{sha256(content).hexdigest()[:8]}"

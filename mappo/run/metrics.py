@@ -13,6 +13,7 @@ from mappo.config import Config
 from mappo.errors import MappoWarning, UsageError
 from mappo.run.atomic import write_atomically, writing
 from mappo.run.checkpoints import Counters
+from mappo.run.folder import RunFolder
 from mappo.run.tensorboard import EventLog, Histogram, video_path
 
 METRICS = "metrics.jsonl"
@@ -22,8 +23,8 @@ MOST_GAPS = 8  # that a warning names
 class MetricsLog:
     """Opens at `counters`. Anything later came from work that no checkpoint holds."""
 
-    def __init__(self, run: Path, counters: Counters, config: Config) -> None:
-        self._run, path = run, run / METRICS
+    def __init__(self, folder: RunFolder, counters: Counters, config: Config) -> None:
+        self._folder, path = folder, folder.path / METRICS
         with writing(path):
             path.touch()
             end, rows = 0, {}
@@ -32,7 +33,7 @@ class MetricsLog:
             if len(rows) < counters.updates:
                 warnings.warn(_gap_note(path, sorted(rows), counters), MappoWarning, stacklevel=2)
             os.truncate(path, end)
-            self._events = EventLog(run, config, rows, counters.env_steps)
+            self._events = EventLog(folder.path, config, rows, counters.env_steps)
             self._lines = path.open("ab", buffering=0)
 
     def write(
@@ -42,19 +43,19 @@ class MetricsLog:
         histograms: Mapping[str, Histogram] | None = None,
     ) -> None:
         if video is not None:
-            path = video_path(self._run, int(metrics["env_steps"]))
+            path = video_path(self._folder.path, int(metrics["env_steps"]))
             with writing(path):
                 path.parent.mkdir(exist_ok=True)
             write_atomically(path, video)
-        with writing(self._run / METRICS):
+        with writing(self._lines.name):
             line = json.dumps(metrics).encode() + b"\n"
             while line:
                 line = line[self._lines.write(line) :]
-            self._events.write(metrics, histograms or {})
+            self._events.write(metrics, video, histograms or {})
 
     def sync(self) -> None:
         """Before a checkpoint, so that none is ever ahead of the logs."""
-        with writing(self._run / METRICS):
+        with writing(self._lines.name):
             os.fsync(self._lines.fileno())
             self._events.sync()
 

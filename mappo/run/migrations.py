@@ -2,26 +2,89 @@
 
 import json
 import re
+import unicodedata
+from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mappo.config import Config
 from mappo.config.flat import settings
+from mappo.config.keys import GLOB_KEYS, revised
 from mappo.config.roles import Role
-from mappo.errors import UsageError
-from mappo.run.record import RunRecord
 from mappo.run.signatures import canonical, is_signed
 
+if TYPE_CHECKING:  # a report reads runs without torch
+    from torch import Tensor
 
-def signed_settings(run: Path, entries: dict[str, Any]) -> list[tuple[str, Any]]:
+
+def upgraded(
+    document: dict[str, Any], tensors: dict[str, "Tensor"]
+) -> tuple[dict[str, Any], dict[str, "Tensor"]]:
+    """The contents of a policy or a checkpoint of formats 1 to 3."""
+    with suppress(AttributeError, LookupError, TypeError):  # whoever reads it says what is wrong
+        document = document | {"policy": _whole_description(document["policy"])}
+    if "checkpoint" not in document:
+        return document, tensors
+    run = {"changed_layers": {}, "frozen": {}, "experiment": None} | document["checkpoint"]
+    run["experiment"] = run["experiment"] and run["experiment"] | {"variables": None}
+    run["signature"], run["parts"] = None, []
+    # Format 3 kept these two among the states of the callbacks.
+    names = {"(environments)": "env_calls", "(parameters)": "callback_parameters"}
+    for rank, states in enumerate(run.pop("callbacks", [])):
+        run["parts"].append({})
+        for old, state in states.items():
+            new = names.get(old, f"callbacks.{old}")
+            run["parts"][rank][new] = state
+            for i in range(state[1] if state else 0):
+                tensors[f"parts/{rank}/{new}/{i}"] = tensors.pop(f"callbacks/{rank}/{old}/{i}")
+    return document | {"checkpoint": run}, tensors
+
+
+def with_step_counts(
+    saved: Mapping[str, "Tensor"], live: Mapping[str, "Tensor"]
+) -> Mapping[str, "Tensor"]:
+    """In format 1 nothing froze or thawed, and an optimiser had one count for all parameters."""
+    added: dict[str, Tensor] = {}
+    for name in live.keys() - saved.keys():
+        optimizer, _, last = name.rpartition("/")
+        if last == "trained" and f"{optimizer}/steps" in saved:
+            counts = saved[f"{optimizer}/steps"].expand_as(live[f"{optimizer}/counts"])
+            added |= {name: live[name], f"{optimizer}/counts": counts}
+    return {**saved, **added}
+
+
+def with_slot_names(config: Config) -> Config:
+    """Formats 1 and 2 named the slots of `env.capacity` with `_` in the place of vowel signs."""
+
+    def glob(name: str) -> str:
+        kind, _, number = name.rpartition("_")
+        letters = (x for x in kind if unicodedata.category(x) == "Lo")
+        has_signs = any(unicodedata.east_asian_width(x) != "W" for x in letters)
+        return f"{kind.replace('_', '*')}*_{number}" if has_signs else name
+
+    named = {k: x for k, x in settings(config).items() if k in GLOB_KEYS and isinstance(x, dict)}
+    changes = {k: {name: [*map(glob, each)] for name, each in x.items()} for k, x in named.items()}
+    return revised(config, changes) if config.env.capacity else config
+
+
+def described_alike(earlier: str, now: str) -> bool:
+    """Format 3 left out some arguments of an object, and named a lambda by what it calls."""
+    if earlier.startswith("lambda"):
+        return now.startswith("lambda")
+    name, _, arguments = earlier.removesuffix(")").partition("(")
+    numbers_and_words = re.findall(r"\b\w+=(?:'[^']*'|[\w.+-]+(?=,|$))", arguments)
+    return name == now.partition("(")[0] and all(
+        re.search(rf"\b{re.escape(word)}[,)]", now) for word in numbers_and_words
+    )
+
+
+def signed_settings(config: Config, entries: dict[str, Any]) -> list[tuple[str, Any]]:
     """What the signature of a run of formats 1 to 3 vouches for, as keys and values.
 
     These signed only import strings and their arguments, and nothing if the run had none.
     """
-    with suppress(KeyError, UsageError):
-        config = RunRecord.read(run).written
+    with suppress(KeyError):
         code = settings(config, Role.CODE)
         named = {k: x for k, x in code.items() if ".kwargs." not in k and ":" in str(x)}
         if "files" in entries:
@@ -47,6 +110,13 @@ def sweep_settings(stored: dict[str, str]) -> dict[str, str]:
         r"|per_group\.[^.]+(\.ppo|\.model|\.frozen)?=(null|false|\{\})"
     )
     return {key: text for key, text in stored.items() if not idle.fullmatch(f"{key}={text}")}
+
+
+def _whole_description(policy: dict[str, Any]) -> dict[str, Any]:
+    """Earlier formats left out what had its default."""
+    defaults = {"mask_key": None, "one_hot_actions": False}
+    groups = {name: defaults | group for name, group in policy["groups"].items()}
+    return {"group_models": {}, "changed_layers": {}} | policy | {"groups": groups}
 
 
 def _arguments_checksum(config: Config) -> str:

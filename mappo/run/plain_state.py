@@ -1,9 +1,11 @@
-"""A callback's state as JSON and tensors. Nothing is pickled, so reading it runs no code."""
+"""A part of a run's state as JSON and tensors. Nothing is pickled, so reading it runs no code."""
 
 import json
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -30,6 +32,15 @@ class PlainState:
         except RecursionError:
             raise UsageError(f"{name} contains itself, which a checkpoint cannot hold.") from None
 
+    def plain(self) -> "PlainState":
+        return self
+
+    def checksum(self) -> int:
+        checksum = crc32(json.dumps(self.tree).encode())
+        for x in self.tensors:
+            checksum = crc32(x.cpu().flatten().view(torch.uint8).numpy().data, checksum)
+        return checksum
+
     def on_cpu(self) -> "PlainState":
         return PlainState(self.tree, tuple(x.cpu() for x in self.tensors))
 
@@ -42,6 +53,20 @@ class PlainState:
     def value(self, device: torch.device) -> Any:
         """A new copy of the state. What was on a GPU goes to `device`."""
         return _decoded(self.tree, self.tensors, device)
+
+
+@dataclass(frozen=True)
+class LazyState:
+    """A state that may hold any object. Only a file needs it `plain`, and gets what it can hold."""
+
+    live: Any
+    plain: Callable[[], PlainState]
+
+    def value(self, device: torch.device) -> Any:
+        return self.live
+
+
+State = PlainState | LazyState
 
 
 def _encoded(x: Any, path: str, tensors: list[Tensor]) -> Any:
@@ -59,7 +84,7 @@ def _encoded(x: Any, path: str, tensors: list[Tensor]) -> Any:
             return {"defaultdict": [found, x.default_factory.__name__]}
         return {"Counter": found} if isinstance(x, Counter) else found
     if isinstance(x, Tensor) and x.layout == torch.strided and not (x.is_complex() or x.is_meta):
-        tensors.append(x.detach().clone())
+        tensors.append(x.detach().clone(memory_format=torch.contiguous_format))
         return {"tensor": [len(tensors) - 1, x.device.type]}
     if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biufU":
         tensors.append(torch.from_numpy(np.frombuffer(x.tobytes(), np.uint8).copy()))

@@ -22,7 +22,7 @@ from mappo.config.flat import differences, role_of, settings, value_text
 from mappo.config.keys import GLOB_KEYS, from_yaml, of_run, revised
 from mappo.config.roles import EVERY_ROLE, EXPERIMENT, Role
 from mappo.errors import UsageError, listing
-from mappo.run import FORMAT
+from mappo.run import FORMAT, migrations
 from mappo.run.atomic import write_atomically
 
 CONFIG, RECORD = "config.yaml", "run.json"
@@ -60,7 +60,7 @@ class RunRecord:
             name: found[name] for name in cls.__dataclass_fields__ if name in _SHAPES & found.keys()
         }
         if "config" not in saved:
-            config = of_run(Config.load(folder / CONFIG), folder)
+            config = of_run(migrations.with_slot_names(Config.load(folder / CONFIG)), folder)
             return cls(folder, config, config, **known)
         config = of_run(from_yaml(saved["config"]), folder)
         try:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from mappo.config import Config, parse_overrides
 from mappo.config.flat import differences, role_of, settings
-from mappo.config.keys import is_frozen, revised
+from mappo.config.keys import is_frozen, revised, was_set
 from mappo.config.roles import RESUMABLE, Role
 from mappo.errors import MappoWarning, UsageError
 from mappo.run import checkpoints, trust
 from mappo.run.checkpoints import Checkpoint
-from mappo.run.experiment import Experiment
-from mappo.run.folder import LOCK, RunFolder, find_run
+from mappo.run.folder import RunFolder, find_run
+from mappo.run.locks import LOCK
 from mappo.run.record import CONFIG, RECORD, RunRecord
 from mappo.system.ranks import Ranks
 
@@ -29,12 +29,12 @@ class Origin:
     checkpoint: Checkpoint | None = None
 
     @property
-    def run(self) -> Path | None:
-        return self.record.folder if self.record else None
+    def in_code(self) -> dict[str, str]:
+        return (self.record and self.record.in_code) or {}
 
     @property
-    def experiment(self) -> Experiment | None:
-        return self.checkpoint.experiment if self.checkpoint else None
+    def run(self) -> Path | None:
+        return self.record.folder if self.record else None
 
 
 @contextmanager
@@ -57,7 +57,11 @@ def reopen(run: Path, overrides: Iterable[str], ranks: Ranks) -> Iterator[Origin
         if checkpoint and not (_scoring(config) == _scoring(stored) and checkpoints.has_best(path)):
             checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, best=None))
         if checkpoint and not (config.trust or checkpoint.signed):
-            trust.refuse(path, checkpoint.env_calls())
+            trust.refuse(path, checkpoint.chosen_attributes())
+        if checkpoint:  # the user's word counts for more than what code had frozen
+            flags = checkpoint.frozen.items()
+            frozen = {k: x for k, x in flags if not was_set(config, f"per_group.{k}.frozen")}
+            checkpoint = replace(checkpoint, frozen=frozen)
         yield Origin(revised(config, {"run_dir": str(path)}), record, folder, checkpoint)
         for file in damaged if folder else ():
             file.replace(file.with_suffix(".damaged"))

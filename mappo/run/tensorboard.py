@@ -23,6 +23,7 @@ from mappo.run.charts import layout, score_tags
 
 _Summary: Any = summary_pb2.Summary
 Row = Mapping[str, float]
+VIDEO = "eval/video"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class EventLog:
     """Starts with the `rows` by their step, and with what else the old events hold up to there."""
 
     def __init__(self, run: Path, config: Config, rows: Mapping[int, Row], env_steps: int) -> None:
-        self._run, stale = run, sorted(run.glob("events.out.tfevents.*.mappo"))
+        stale = sorted(run.glob("events.out.tfevents.*.mappo"))
         lost_rows, media = _only_copies(stale, rows, env_steps)
         rows = {**lost_rows, **rows}
         self._file = (run / f"events.out.tfevents.{time.time():.6f}.mappo").open("wb")
@@ -50,13 +51,16 @@ class EventLog:
         self._event(0, summary=_Summary(value=opening))
         seconds = max((row.get("seconds", 0.0) for row in rows.values()), default=0.0)
         for step, row in sorted(rows.items()):
+            if "eval/episodes" in row and (video := video_path(run, step)).is_file():
+                media[step][VIDEO] = _image(VIDEO, video.read_bytes())
             self._update(step, row, media[step], age=seconds - row.get("seconds", 0.0))
         self.sync()  # before the only other copy goes
-        for old in stale:
-            old.unlink()
+        for old in stale:  # an open TensorBoard would wait for ever on a file that is deleted
+            old.write_bytes(b"")
 
-    def write(self, metrics: Row, histograms: Mapping[str, Histogram]) -> None:
+    def write(self, metrics: Row, video: bytes | None, histograms: Mapping[str, Histogram]) -> None:
         media = {tag: _histogram(tag, histogram) for tag, histogram in histograms.items()}
+        media |= {VIDEO: _image(VIDEO, video)} if video else {}
         self._update(int(metrics["env_steps"]), metrics, media)
         self._file.flush()
 
@@ -71,8 +75,6 @@ class EventLog:
     def _update(self, step: int, row: Row, media: dict[str, Any], age: float = 0.0) -> None:
         scalars = {**row, **score_tags(row)}
         values = [_Summary.Value(tag=tag, simple_value=x) for tag, x in scalars.items()]
-        if "eval/episodes" in row and (video := video_path(self._run, step)).is_file():
-            media = media | {"eval/video": _image("eval/video", video.read_bytes())}
         self._event(step, age, summary=_Summary(value=[*values, *media.values()]))
 
     def _event(self, step: int, age: float = 0.0, **content: Any) -> None:

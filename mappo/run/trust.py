@@ -9,7 +9,7 @@ does so inside `allow_config` or `allow_model`.
 import re
 import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +137,10 @@ def _signed_claims(run: Path) -> set[str]:
     """Empty unless this user signed the run."""
     entries = record.entries(run)
     if "claims" not in entries:
-        return {_claim(*pair) for pair in migrations.signed_settings(run, entries)}
+        with suppress(UsageError):
+            config = record.RunRecord.read(run).written
+            return {_claim(*pair) for pair in migrations.signed_settings(config, entries)}
+        return set()
     signed = is_signed([entries["claims"], entries.get("files")], entries.get("signature"))
     return set(entries["claims"]) if signed else set()
 

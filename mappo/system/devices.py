@@ -23,8 +23,12 @@ def device_memory(device: torch.device) -> DeviceMemory:
     if device.type == "cuda":
         return DeviceMemory(*torch.cuda.mem_get_info(device))
     host = psutil.virtual_memory()
-    free = min([host.available, *memory_left(psutil.Process().memory_info().rss)])
-    return DeviceMemory(free // local_ranks(), host.total // local_ranks())
+    process = psutil.Process()
+    used = process.memory_info()
+    free = min([host.available, *memory_left(used.rss)]) // local_ranks()
+    if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+        free = min(free, cap - used.vms)  # as `ulimit -v` sets it
+    return DeviceMemory(free, host.total // local_ranks())
 
 
 def kernel_problem(device: torch.device) -> str | None:

@@ -1,4 +1,4 @@
-"""The random streams of the whole process, from which some environments draw."""
+"""The random streams of the whole process, from which a user's code may draw."""
 
 import random
 from collections.abc import Iterator
@@ -34,6 +34,29 @@ class OwnStreams:
                 self._states = _current()
                 mtrand.set_bit_generator(bits)
                 _install(callers)
+
+
+@contextmanager
+def seeded_streams(seed: int, device: torch.device) -> Iterator[None]:
+    """In the block, all global streams start from `seed`. Afterwards they are as they were.
+
+    The lock is held only to exchange them, so that trainers in other threads need not wait.
+    """
+    gpus = [device] if device.type == "cuda" else []
+    with GLOBAL_STREAMS:
+        callers, on_gpus = _current(), [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
+    try:
+        yield
+    finally:
+        with GLOBAL_STREAMS:
+            _install(callers)
+            for gpu, state in zip(gpus, on_gpus, strict=True):
+                torch.cuda.set_rng_state(state, gpu)
 
 
 _MERSENNE = np.random.MT19937()

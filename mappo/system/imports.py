@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -103,6 +104,19 @@ def own_file(module: ModuleType) -> Path | None:
     path = Path(file).resolve()
     installed = _INSTALLED & set(path.parts)
     return None if installed or str(path).startswith(_STANDARD_LIBRARY) else path
+
+
+def is_own(x: Any) -> bool:
+    """Whether the user wrote this module, class or function, or this object's class."""
+    name = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", "builtins")
+    return _is_own_module(name, sys.modules.get(name))
+
+
+@cache
+def _is_own_module(name: str, module: ModuleType | None) -> bool:
+    if module is None or not os.path.isfile(vars(module).get("__file__") or ""):
+        return name not in sys.builtin_module_names and name not in sys.stdlib_module_names
+    return own_file(module) is not None
 
 
 def import_root(module: ModuleType) -> Path:

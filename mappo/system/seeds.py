@@ -12,6 +12,7 @@ STREAMS = (
     "constructors",
     "globals",
     "league",
+    "updates",
 )
 
 

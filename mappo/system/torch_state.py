@@ -27,16 +27,3 @@ def borrowed_torch_stream(device: torch.device | None = None) -> Iterator[None]:
     gpus = [device] if device and device.type == "cuda" else []
     with GLOBAL_STREAMS, torch.random.fork_rng(gpus):
         yield
-
-
-@contextmanager
-def seeded_torch_stream(seed: int) -> Iterator[None]:
-    """The CPU's stream starts from `seed` and is put back, unless the block seeds it itself."""
-    with GLOBAL_STREAMS:
-        before = torch.get_rng_state()
-        torch.default_generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            if torch.initial_seed() == seed:
-                torch.set_rng_state(before)

@@ -1,6 +1,7 @@
 """The modules and parameters that callbacks own: found, moved, trained and saved for them."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from mappo.algorithm.optimizer import Optimizer
 from mappo.errors import UsageError
 from mappo.models.networks import Networks
 from mappo.policy import Policy
+from mappo.run.plain_state import PlainState, State
 from mappo.system.ranks import Ranks
 
 Part = nn.Module | nn.Parameter
@@ -19,8 +21,8 @@ _CONTAINERS = (dict, list, tuple)
 _FIRST_ITEMS = 16  # a container with no module among these is taken for data
 
 
-class Owned:
-    """Has the `state_dict` of a callback, so that a checkpoint holds it like one."""
+class CallbackParameters:
+    """Each is trained, unless it needs no gradient, has its own optimiser or is a `Policy`'s."""
 
     def __init__(
         self, callbacks: Mapping[str, Any], networks: Networks, optimizer: Optimizer, ranks: Ranks
@@ -48,14 +50,20 @@ class Owned:
         self._agreed = set(tensors.values())
 
     def accounted_for(self) -> set[Tensor]:
-        """The parameters that the trainer trains, and those of teachers, which are to stay."""
+        """The parameters that the trainer trains, and those of policies, which are to stay."""
         found = list(_attributes(self._callbacks).values())
         found += [x for each in found if isinstance(each, Policy) for x in each.modules.values()]
-        modules = (x for x in found if isinstance(x, nn.Module))
-        teachers = (p for x in modules if self._is_teacher(x) for p in x.parameters())
+        teachers = (p for x in found if _is_of_a_policy(x) for p in x.parameters())
         return {*self._networks.parameters(), *self._optimizer.parameters, *teachers}
 
-    def state_dict(self) -> dict[str, Any]:
+    def saved_ids(self) -> set[int]:
+        """Of the modules and parameters that a checkpoint holds here, or as the networks."""
+        networks = self._networks
+        return set(
+            map(id, (*networks.modules(), *networks.parameters(), *self._find()[0].values()))
+        )
+
+    def state_dict(self) -> PlainState:
         parts, state = self._take_up(), dict(self._waiting)
         moments = self._optimizer.moments()
         for name, part in parts.items():
@@ -64,11 +72,12 @@ class Owned:
                 "tensors": tensors,
                 "moments": {key: moments[x] for key, x in tensors.items() if x in moments},
             }
-        return state
+        return PlainState.copy_of(state, "A callback's parameters")
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._waiting = dict(state)
-        self._take_up()
+    def load_state_dict(self, state: State, device: torch.device, strict: bool) -> None:
+        self._waiting = dict(state.value(device))
+        with suppress(*() if strict else (UsageError,)):  # `on_start` may still replace the part
+            self._take_up()
 
     @torch.no_grad()
     def _take_up(self) -> dict[str, Part]:
@@ -106,24 +115,16 @@ class Owned:
         def is_ours(x: Any) -> bool:
             if isinstance(x, nn.Module):
                 own = [p for p in x.parameters() if p not in taken]
-                left = x in taken or self._is_teacher(x)
-                return not left and bool(own or not list(x.parameters()))
+                return not (x in taken or _is_of_a_policy(x)) and bool(
+                    own or not list(x.parameters())
+                )
             return isinstance(x, nn.Parameter) and x not in taken
 
         return {name: x for name, x in found.items() if is_ours(x)}, taken
 
-    def _is_teacher(self, module: nn.Module) -> bool:
-        """A loss that pulls towards a copy of a whole model must not move that copy."""
-        networks = self._networks
-        players = [networks.players[name] for name in networks.trained]
-        models = (networks, networks.critic, *players, *(player.actor for player in players))
-        return not module.training or type(module) in map(type, models)
 
-
-def own_optimizers(name: str, callback: object) -> list[str]:
-    """The attributes of a callback that hold a `torch.optim` optimiser."""
-    found = _attributes({name: callback})
-    return [key for key, x in found.items() if isinstance(x, torch.optim.Optimizer)]
+def _is_of_a_policy(x: Any) -> bool:
+    return isinstance(x, nn.Module) and getattr(x, "belongs_to_policy", False)
 
 
 def own_weights(name: str, callback: object) -> dict[str, Any]:

@@ -1,75 +1,48 @@
-"""The state of a run's callbacks, on its way into a checkpoint and back."""
+"""The state that a callback declares with `state_dict` and `load_state_dict`."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import nn
 
+from mappo.callbacks import Callback
 from mappo.errors import MappoWarning
-from mappo.run.plain_state import PlainState
-from mappo.training.callback_parameters import own_optimizers
-
-States = dict[str, PlainState | None]  # by name; None for one that could not be stored
+from mappo.run.plain_state import PlainState, State
 
 
-class CallbackStates:
-    def __init__(self, callbacks: Mapping[str, Any], device: torch.device) -> None:
-        self._device = device
-        self.problem: Exception | None = None
-        self._callbacks = {name: x for name, x in callbacks.items() if _keeps_state(name, x)}
-        self._stateless = {k: x for k, x in callbacks.items() if k not in self._callbacks}
+class DeclaredState:
+    def __init__(self, name: str, callback: Any) -> None:
+        self._name, self._callback = name, callback
 
-    def copy(self) -> States:
-        """A state that cannot be had is left out, and becomes `problem`. The weights come first."""
-        states: States = dict.fromkeys(self._callbacks)
-        for name, callback in self._callbacks.items():
-            try:
-                where = f"callbacks.{name}: state_dict()"
-                states[name] = PlainState.copy_of(callback.state_dict(), where)
-            except Exception as error:
-                self.problem = error
-        return states
+    def state_dict(self) -> PlainState:
+        where = f"callbacks.{self._name}: state_dict()"
+        return PlainState.copy_of(self._callback.state_dict(), where)
 
-    def load(self, states: States) -> None:
-        for name, callback in self._callbacks.items():
-            if state := states.get(name):
-                callback.load_state_dict(state.value(self._device))
-
-    @contextmanager
-    def around_start(self, states: States) -> Iterator[None]:
-        """Load before `on_start`, which may use the state, and after it, if it makes it anew."""
-        for name in [name for name, state in states.items() if state is None]:
-            message = f"The checkpoint lacks the state of callbacks.{name}, which starts afresh."
-            warnings.warn(message, MappoWarning, stacklevel=2)
-        for name, state in states.items():
-            with suppress(Exception):  # it is tried again below
-                self.load({name: state})
-        yield
-        self._warn_of_unsaved_optimizers()
-        now, self.problem = self.copy(), None
-        self.load({k: x for k, x in states.items() if x and not x.equals(now.get(k))})
-
-    def _warn_of_unsaved_optimizers(self) -> None:
-        for name, callback in self._stateless.items():
-            if found := own_optimizers(name, callback):
-                message = (
-                    f"{found[0]} and what it trains are in no checkpoint, so a resume would start "
-                    "them afresh. Give the callback state_dict and load_state_dict."
-                )
-                warnings.warn(message, MappoWarning, stacklevel=2)
+    def load_state_dict(self, state: State, device: torch.device, strict: bool) -> None:
+        """It is not `strict` before `on_start`, which may make what the state goes into."""
+        with suppress(Exception):
+            if strict and state.plain().equals(self.state_dict()):
+                return
+        with suppress(*() if strict else (Exception,)):
+            self._callback.load_state_dict(state.value(device))
 
 
-def _keeps_state(name: str, callback: Any) -> bool:
-    saves, loads = (_overrides(callback, method) for method in ("state_dict", "load_state_dict"))
+def declares_state(name: str, callback: Any) -> bool:
+    saves, loads = (_defines(callback, x, Callback) for x in ("state_dict", "load_state_dict"))
     if saves != loads:
-        message = f"callbacks.{name} needs both state_dict and load_state_dict to be saved."
+        message = f"callbacks.{name} needs both state_dict and load_state_dict, or neither."
         warnings.warn(message, MappoWarning, stacklevel=2)
     return saves and loads
 
 
-def _overrides(callback: Any, method: str) -> bool:
-    return any(
-        method in vars(x) and x.__module__ != "mappo.callbacks" for x in type(callback).__mro__
+def declares_all(callback: Any) -> bool:
+    """Whether its own two methods say what is saved. Those of a module know only its weights."""
+    return all(
+        _defines(callback, x, Callback, nn.Module) for x in ("state_dict", "load_state_dict")
     )
+
+
+def _defines(callback: Any, method: str, *but: type) -> bool:
+    return any(method in vars(x) for x in type(callback).__mro__ if x not in but)

@@ -1,26 +1,18 @@
 """What `trainer.envs` has done to the environments, kept so that new ones can be told the same."""
 
 import warnings
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import torch
 
 from mappo.adapters.reach import Request
 from mappo.errors import MappoWarning, UsageError
-from mappo.run.plain_state import PlainState
+from mappo.run.plain_state import LazyState, PlainState, State
 
-STATE_NAME = "(environments)"  # among the states of the callbacks, since each rank has its own
 MOST_REQUESTS, MOST_BYTES = 1000, 1 << 24
 
 Entry = tuple[Request, PlainState | None]  # None if a checkpoint cannot hold its arguments
-
-
-@dataclass(frozen=True)
-class _Snapshot(PlainState):
-    """Until it is written to a file, it also has the requests that no file can hold."""
-
-    entries: tuple[Entry, ...]
 
 
 class EnvHistory:
@@ -45,16 +37,14 @@ class EnvHistory:
             plain = None
         self._set(self._shortened([*entries, (request, plain)]))
 
-    def state(self) -> dict[str, PlainState | None]:
+    def state_dict(self) -> State:
         """Each request was copied when it was made, so this copies nothing."""
-        tree = [[x.method, x.name, y and [y.tree, len(y.tensors)]] for x, y in self._entries]
-        tensors = tuple(x for _, plain in self._entries if plain for x in plain.tensors)
-        return {STATE_NAME: _Snapshot(tree, tensors, tuple(self._entries))} if tree else {}
+        entries = tuple(self._entries)
+        return LazyState(entries, partial(_stored, entries))
 
-    def load(self, states: dict[str, PlainState | None], device: torch.device) -> None:
-        state = states.get(STATE_NAME) or PlainState([], ())
-        if isinstance(state, _Snapshot):
-            return self._set(list(state.entries))
+    def load_state_dict(self, state: State, device: torch.device, strict: bool = True) -> None:
+        if isinstance(state, LazyState):
+            return self._set(list(state.live))
         entries, tensors, lost = list[Entry](), iter(state.tensors), set[str]()
         for method, name, stored in state.tree:
             if stored is None:
@@ -87,3 +77,8 @@ class EnvHistory:
             )
             warnings.warn(message, MappoWarning, stacklevel=5)
         return [entries[at] for at in sorted(latest.values())]
+
+
+def _stored(entries: tuple[Entry, ...]) -> PlainState:
+    tree = [[x.method, x.name, plain and [plain.tree, len(plain.tensors)]] for x, plain in entries]
+    return PlainState(tree, tuple(x for _, plain in entries if plain for x in plain.tensors))

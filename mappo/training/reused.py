@@ -1,14 +1,10 @@
 """Noticing a callback that brings what it learned in one run into a new one, as over seeds."""
 
-import json
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
-from zlib import crc32
-
-import torch
 
 from mappo.errors import MappoWarning
 from mappo.run.plain_state import PlainState
@@ -46,12 +42,5 @@ def _checksums(name: str, callback: Any) -> dict[str, int]:
         parts |= {f"The state {key!r} of callbacks.{name}": x for key, x in state.items()}
     for key, part in parts.items():
         with suppress(Exception):  # the first checkpoint names what cannot be stored
-            found[key] = _checksum(PlainState.copy_of(part, key))
+            found[key] = PlainState.copy_of(part, key).checksum()
     return found
-
-
-def _checksum(state: PlainState) -> int:
-    checksum = crc32(json.dumps(state.tree).encode())
-    for x in state.tensors:
-        checksum = crc32(x.cpu().flatten().view(torch.uint8).numpy().data, checksum)
-    return checksum

@@ -3,7 +3,6 @@
 import json
 import threading
 from collections import Counter, defaultdict, deque
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from torch import nn
 
 from mappo import Callback, Config, MappoWarning, Trainer, UsageError
 from mappo.run.checkpoints import Checkpoint
-from mappo.run.in_code import describe
 from mappo.run.plain_state import PlainState
 from tests.run.methods import HERE, Bonus, peak
 from tests.run.small_runs import (
@@ -184,13 +182,6 @@ def test_any_plain_state_comes_back_as_it_was(value):
 def test_wrong_words_are_refused_before_the_run(words, message, capsys):
     assert train(*words) == 2 and message in capsys.readouterr().err
     assert not Path("run").exists()
-
-
-def test_what_is_given_in_code_is_told_apart_by_its_arguments():
-    makers = [lambda: Bonus(1), lambda: Bonus(2), partial(Bonus, 1), partial(Bonus, weight=3)]
-    makers += map(lambda n: lambda: Bonus(n), (1, 2))
-    assert len(set(map(describe, [*makers, Bonus, Bonus(1), Bonus(2)]))) == 9
-    assert len({describe(partial(Bonus, seed=n, log=f"runs/{n}")) for n in range(2)}) == 1
 
 
 @pytest.mark.parametrize(("best", "update"), [("peak", 3), ("-peak", 1), (None, 4)])

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import pytest
 import torch
 
 import mappo
-from mappo.run.in_code import describe, fingerprint
+from mappo.run.in_code import describe
 
 
 class Hides(mappo.Callback):
@@ -25,15 +26,28 @@ class Hides(mappo.Callback):
         pass
 
 
+class Logs(Hides):
+    incidental = ("folder", "SEED")
+
+    def __init__(self, folder):
+        self.folder = folder
+
+
 @dataclass
 class Settings:
     weight: float
-    seed: int = 0
 
 
-def cell(source, **variables):
-    """What a notebook's cell leaves in `part`."""
-    variables |= {"__name__": "a notebook", "mappo": mappo}
+def script(source, **variables):
+    """What a script leaves in `part`."""
+    file = Path(f"{uuid4().hex}.py")
+    file.write_text(source)
+    return typed(compile(source, file.resolve(), "exec"), **variables)
+
+
+def typed(source, **variables):
+    """The same where Python keeps no source, as on the standard input."""
+    variables |= {"__name__": "typed", "mappo": mappo}
     exec(source, variables)
     return variables["part"]
 
@@ -43,12 +57,19 @@ METHOD = """
 class part(mappo.Callback):
     SCALE = {scale}
     calls = 0
+    incidental = "SEED"
 
-    def on_update(self, trainer, metrics):
+    def on_update(self, trainer, metrics):  # {comment}
         global total
         part.calls, total = part.calls + 1, total + 1
-        log.append(self.SCALE * WEIGHT * args.decay * {factor} + SEED)
+        log[0].append(self.SCALE * WEIGHT * args.decay * TABLE["a"] * {factor} + SEED)
 """
+
+
+def method(scale=1, factor=1, weight=1, decay=1, table=1, seed=0):
+    outer = {"WEIGHT": weight, "args": Namespace(decay=decay, other=seed), "SEED": seed}
+    source = METHOD.format(scale=scale, factor=factor, comment=seed)
+    return script(source, total=0, log=[[]], TABLE={"a": table}, **outer)()
 
 
 @pytest.mark.parametrize(
@@ -58,41 +79,38 @@ class part(mappo.Callback):
         lambda n: Hides(n).hook,
         lambda n: Hides(np.float32(n)),
         lambda n: Hides(torch.tensor(n)),
-        lambda n: Hides(dirichlet_alpha=n),
-        lambda n: Hides(path_cost=n),
-        lambda n: Hides(direction="ab"[n - 1]),
+        lambda n: Hides(profile=["easy", "hard"][n - 1]),
+        lambda n: Hides(level=f"maps/{n}"),
+        lambda n: Hides(map_file=Path(f"{n}.txt")),
+        lambda n: Hides(layout_seed=n),
         lambda n: Hides(MODE(n)),
         lambda n: Hides((torch.tanh, torch.relu)[n - 1]),
         lambda n: Hides(Settings(n)),
         lambda n: Hides(Namespace(weight=n)),
         lambda n: Hides(torch.nn.Linear(2, n)),
-        lambda n: cell("part = lambda: Maze(size)", size=n),
-        lambda n: cell("part = lambda: Maze(**kwargs)", kwargs={"size": n}),
-        lambda n: cell("part = lambda: Maze()", Maze=(int, float)[n - 1]),
-        lambda n: cell("def part(): return Maze(args.size)", args=Namespace(size=n)),
-    ],
-)
-def test_a_short_argument_is_in_the_name(make):
-    assert describe(make(1)) == describe(make(1)) != describe(make(2))
-
-
-def method(scale=1, factor=1, weight=1, decay=1, seed=0):
-    outer = {"WEIGHT": weight, "args": Namespace(decay=decay, other=seed), "SEED": seed}
-    return cell(METHOD.format(scale=scale, factor=factor), total=0, log=[], **outer)()
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda n: Hides([n] * 20),
-        lambda n: Hides(torch.eye(2) * n),
+        lambda n: Hides([0] * 20_000 + [n]),
+        lambda n: Hides(torch.eye(200) * n),
         lambda n: Hides("long" * 20 * n),
-        *(lambda n, k=k: method(**{k: n}) for k in ("scale", "factor", "weight", "decay")),
+        lambda n: Hides([{"a": {"b": {"c": {"d": {n}}}}}]),
+        lambda n: Hides(lambda x: x * n),
+        lambda n: partial(Hides, n),
+        lambda n: [lambda: Hides(1), lambda: Hides(2)][n - 1],
+        lambda n: [lambda x: x + 1, lambda x: x - 1][n - 1],
+        lambda n: lambda: Hides(n),
+        lambda n: lambda size=n: Hides(size),
+        lambda n: script("part = lambda: Maze(size)", size=n),
+        lambda n: script("part = lambda: Maze(**kwargs)", kwargs={"size": n}),
+        lambda n: script("part = lambda: Maze()", Maze=(int, float)[n - 1]),
+        lambda n: script("def part(): return Maze(args.size)", args=Namespace(size=n)),
+        lambda n: script("def make(): return Maze(size)\npart = lambda: make()", size=n),
+        lambda n: script(f"def part(): return Maze({n})"),
+        lambda n: typed(f"part = lambda: Maze({n})"),
+        lambda n: typed("part = lambda: Maze(size)", size=n),
+        *(lambda n, k=k: method(**{k: n}) for k in ("scale", "factor", "weight", "decay", "table")),
     ],
 )
-def test_the_rest_is_in_the_fingerprint(make):
-    assert describe(make(1)) == describe(make(2))
-    assert fingerprint(make(1)) == fingerprint(make(1)) != fingerprint(make(2))
+def test_whatever_differs_tells_two_objects_apart(make):
+    assert describe(make(1)) == describe(make(1)) != describe(make(2))
 
 
 def used(n):
@@ -106,15 +124,21 @@ def used(n):
     "make",
     [
         used,
-        lambda n: Hides(base_seed=n, log_dir=f"out{n}", to=Path(f"{n}"), name=f"seed{n}"),
-        lambda n: Hides(Settings(1, seed=n)),
-        lambda n: Hides([{"return": 1.0}] * n),
-        lambda n: partial(Hides, log=f"runs/{n}"),
-        lambda n: cell("def part(trainer, metrics): last.update(metrics)", last={"return": n}),
+        lambda n: Logs(f"out/{n}"),
+        lambda n: partial(Logs, folder=f"out/{n}"),
+        lambda n: script("def part(trainer, metrics): last.update(metrics)", last={"return": n}),
+        lambda n: script("def part(trainer, metrics): rows[0] = metrics", rows=[n]),
+        lambda n: typed("def part(trainer, metrics): rows.append(metrics)", rows=[n]),
     ],
 )
-def test_seeds_paths_and_results_are_in_neither(make):
-    assert len({(describe(make(n)), fingerprint(make(n))) for n in (1, 2)}) == 1
+def test_results_and_what_is_declared_incidental_do_not(make):
+    assert describe(make(1)) == describe(make(2))
+
+
+def test_a_description_can_be_read():
+    assert describe(partial(Hides, level="maps/a")).text == "Hides(level='maps/a')"
+    found = describe(script("part = lambda: Maze(size=SIZE)", SIZE=3))
+    assert (found.text, found.variables["SIZE"]) == ("lambda: Maze(size=SIZE)", "3")
 
 
 def test_a_callback_stays_an_ordinary_object():
@@ -126,5 +150,5 @@ def test_a_callback_stays_an_ordinary_object():
     with pytest.raises(TypeError, match="positional"):
         Hides(1, 2)
     for other in (copy.deepcopy(Hides(3)), pickle.loads(pickle.dumps(Hides(3)))):
-        assert (other.w, describe(other)) == (3, "Hides(weight=3)")
+        assert (other.w, describe(other).text) == (3, "Hides(weight=3)")
     assert list(inspect.signature(Hides).parameters) == ["weight", "more"]

@@ -109,7 +109,7 @@ def test_a_fixed_opponent_stays_the_same_when_its_run_trains_on_or_is_gone():
     assert mappo.evaluate("whole", episodes=4).scores["agent"].returns == score
     with pytest.warns(MappoWarning, match="fixed.agent was the policy .* is now the policy"):
         Trainer.resume("run", "fixed.agent=stronger", steps(5)).train(progress=False)
-    assert "until 112 steps" in newest().experiment.in_code["resumed.fixed.agent"]
+    assert "until 112 steps" in newest().identity.in_code["resumed.fixed.agent"]
 
 
 def project(folder, times=1):

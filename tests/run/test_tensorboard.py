@@ -3,8 +3,10 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 from tensorboard.context import RequestContext
@@ -44,7 +46,7 @@ def table(**column):
 def opened(config=None, counters=None, **record):
     Path("run").mkdir(exist_ok=True)
     Path("run/run.json").write_text(json.dumps(record))
-    return MetricsLog(Path("run"), counters or Counters(), config or Config())
+    return MetricsLog(SimpleNamespace(path=Path("run")), counters or Counters(), config or Config())
 
 
 def test_runs_with_different_keys_share_a_table_that_follows_a_resume():
@@ -127,3 +129,11 @@ def test_torn_and_doubled_events_are_mended(tail):
     with pytest.warns(MappoWarning, match="steps 1 to 10"):
         opened(counters=Counters(1, 10)).close()
     assert [event.step for event in events().Scalars("seconds")] == [10]
+
+
+def test_a_tensorboard_that_is_open_follows_a_resume():
+    trained(steps(2))
+    watching = plugin_event_accumulator.EventAccumulator("run").Reload()
+    assert resume(steps(4)) == 0
+    shown = [event.step // UPDATE for event in watching.Reload().Tensors("lr")]
+    assert shown == [1, 2, 3, 4]

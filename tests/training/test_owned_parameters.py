@@ -76,34 +76,51 @@ def test_they_are_saved_and_resume_bit_for_bit():
 
 def test_a_head_that_no_longer_fits_is_named():
     trained(steps(1), callbacks=Predict())
-    before, other = newest().callbacks[0], Predict()
+    before, other = newest().parts[0], Predict()
     other.head = nn.Linear(8, 2)
     with pytest.raises(mappo.UsageError, match=r"callbacks.Predict.head does not fit"):
         mappo.Trainer.resume("run", steps(2), callbacks=other).step()
-    assert all(state.equals(before[name]) for name, state in newest().callbacks[0].items())
+    assert all(state.equals(before[name]) for name, state in newest().parts[0].items())
 
 
-@pytest.mark.filterwarnings("ignore:.*in no checkpoint")
 def test_teachers_and_what_has_its_own_optimiser_are_left_alone():
     class Teachers(mappo.Callback):
         def on_start(self, trainer):
-            self.copy = copy.deepcopy(trainer.networks.players["agent"].actor)
-            self.evaluating, self.optimised = nn.Linear(8, 5).eval(), nn.Linear(8, 5)
+            self.copy = trainer.policy.modules["agent"].actor
+            self.optimised = nn.Linear(8, 5)
             self.frozen = nn.Linear(8, 5).requires_grad_(False)
             self.optimizer = torch.optim.SGD(self.optimised.parameters(), 0.1)
             self.before = self.weights()
 
         def weights(self):
-            return weights(nn.ModuleList([self.copy, self.evaluating, self.optimised, self.frozen]))
+            return weights(nn.ModuleList([self.copy, self.optimised, self.frozen]))
 
         def actor_loss(self, batch):
-            wanted = self.copy(batch.inputs, None)[0] + self.evaluating(batch.hidden)
+            wanted = self.copy(batch.inputs, None)[0]
             wanted = wanted + self.optimised(batch.hidden) + self.frozen(batch.hidden)
             return (batch.distribution.outputs - wanted).square().sum(-1)
 
     with mappo.Trainer(tiny(), callbacks=(teachers := Teachers())) as trainer:
         assert "callback_grad_norm" not in trainer.step()
     assert torch.equal(teachers.weights(), teachers.before)
+
+
+class Student(mappo.Callback):
+    """Has a module of the actor's own class, which it leaves in `eval()` mode."""
+
+    def on_start(self, trainer):
+        self.net = copy.deepcopy(trainer.networks.players["agent"].actor).eval()
+        self.first = weights(self.net).tolist()
+
+    def actor_loss(self, batch):
+        return (self.net(batch.inputs, None)[0] - 1).square().sum(-1)
+
+
+def test_a_module_is_trained_and_saved_whatever_its_class_and_mode():
+    trained(steps(2), callbacks=(student := Student()))
+    assert weights(student.net).tolist() != student.first
+    with mappo.Trainer.resume("run", steps(3), callbacks=(resumed := Student())) as trainer:
+        assert trainer.run_dir and torch.equal(weights(resumed.net), weights(student.net))
 
 
 @pytest.mark.tapes

@@ -61,11 +61,6 @@ class WrongNetwork(mappo.Callback):
         return sum(x.square().sum() for x in self.critic.parameters())
 
 
-class Unsaved(mappo.Callback):
-    def on_start(self, trainer):
-        self.optimizer = torch.optim.Adam(nn.Linear(1, 1).parameters())
-
-
 class ReturnsItsEdit(mappo.Callback):
     def on_advantages(self, trainer, batch):
         return replace(batch, advantages={k: -x for k, x in batch.advantages.items()})
@@ -96,7 +91,6 @@ class NoCallback:
         (PlainTensor, r"PlainTensor.critic_loss depends on .* one of shape \[\]"),
         (OwnOptimizer, r"optimiser of your own gets no gradient"),
         (WrongNetwork, r"WrongNetwork.actor_loss has no effect"),
-        (Unsaved, r"callbacks.Unsaved.optimizer and what it trains are in no checkpoint"),
         (ReturnsItsEdit, r"What ReturnsItsEdit.on_advantages returns is not used"),
         (Detached, r"Detached.policy_loss has no gradient"),
         (Misnamed, r"Misnamed.value_loss is never called"),
