@@ -25,7 +25,13 @@ class Callback(KeepsArguments):
     minibatch, and then `on_update`. A plain function `f(trainer, metrics)` serves as `on_update`.
 
     If a callback has a loss, the modules and parameters among its attributes are trained by that
-    loss and saved in checkpoints. Anything else that a resume needs goes into `state_dict`.
+    loss. Checkpoints hold them, and whatever else training has changed among its attributes.
+    """
+
+    incidental: Sequence[str] = ()
+    """Names of arguments and variables that make no other experiment, such as a log's folder.
+
+    Reports keep runs apart that differ in any other. An environment or a model may list some too.
     """
 
     value_heads: Sequence[str] = ()
@@ -87,10 +93,10 @@ class Callback(KeepsArguments):
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a resume needs. It is copied after each update, and is in every checkpoint.
+        """Override this to choose what a checkpoint holds, in place of the changed attributes.
 
         It may hold tensors, NumPy arrays, numbers, text and `None`, in dicts, lists, tuples and
-        sets. Override `load_state_dict` too.
+        sets, and is copied after each update. Override `load_state_dict` too.
         """
         return getattr(super(), "state_dict", dict)()  # a callback may also be an nn.Module
 

@@ -178,6 +178,7 @@ class Trainer:
 
     @property
     def counters(self) -> Counters:
+        """The `updates`, `env_steps` and `seconds` so far, and the `best` score."""
         return self._state.counters
 
     @property

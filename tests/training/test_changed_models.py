@@ -77,7 +77,7 @@ def test_what_on_start_freezes_stays_frozen_when_the_checkpoint_is_loaded_after_
 
 def test_a_swapped_layer_that_a_file_cannot_rebuild_is_named():
     trained(steps(2), callbacks=AtStart(swap))
-    with pytest.warns(mappo.MappoWarning, match=r"encoder\.mlp\.1 is GELU"):
+    with pytest.raises(mappo.UsageError, match=r"encoder\.mlp\.1 is GELU"):
         mappo.Policy.load("run")
     with pytest.warns(mappo.MappoWarning, match=r"encoder\.mlp\.1 is GELU.*on_start"):
         resumed()
