@@ -123,6 +123,7 @@ def checkpoint():
 
 
 NEW = ("theirs", "compile=false", "run_dir=mine")
+NO_LEAGUE = ("league.past=0", "league.others={}")
 ONE = ("--episodes", "1")
 # By family, each action. It returns whether it went to its end.
 ACTIONS = {
@@ -153,7 +154,7 @@ ACTIONS = {
     },
     "report": {"report": lambda: command("report", "theirs", "--out", "mine")},
     "their opponent": {
-        "with fixed": lambda: command("train", *NEW, "fixed.adversary=their_model"),
+        "with fixed": lambda: command("train", *NEW, *NO_LEAGUE, "fixed.adversary=their_model"),
         "with league.others": lambda: command("train", *NEW, "league.others.x=their_model"),
     },
     "sweep": {"sweep again": lambda: command(*SWEEP, *ONE, "--out", "theirs")},
@@ -315,7 +316,7 @@ def every_trial(groups, family, texts, rng):
         for marker, only in product([True] if kind == "flag" else texts, edited):
             actions = [*ACTIONS[family]]
             for action in rng.sample(actions, 1) if kind == "other" else actions:
-                yield fields, marker, action, only
+                yield fields, marker, action, only, not family.startswith("slow")
 
 
 def some_trials(groups, family, texts, rng):
@@ -323,13 +324,14 @@ def some_trials(groups, family, texts, rng):
     for key, fields in groups.items():
         kind, markers = key[0], []
         if kind == "flag":
-            markers = [True] if family in ("their opponent", "sweep") else []
+            markers = [True] if family in ("their opponent", "sweep", *dealt(key)) else []
         elif kind == "new text" and family in ("resume", "play", "sweep"):
             markers = texts
         elif family not in SHARES or [family] == dealt(key):
             markers = [] if family == "their opponent" else rng.sample(texts, 1)
         for marker in markers:
-            yield fields, marker, rng.choice([*ACTIONS[family]]), None
+            split = family == "their opponent" or (kind, family) == ("new text", "resume")
+            yield fields, marker, rng.choice([*ACTIONS[family]]), None, split
 
 
 def dealt(key):
@@ -341,10 +343,10 @@ def test_no_marker_is_acted_on(name, family, folders, watch, request):
     exhaustive, rng = request.config.getoption("--exhaustive"), random.Random(f"{SEED} {family}")
     folder, groups = folders[name], groups_of(folders[name], folders[RUNS[0]])
     trials = [*(every_trial if exhaustive else some_trials)(groups, family, watch.markers, rng)]
-    if is_slow := family.startswith("slow"):
+    if family.startswith("slow"):
         trials = rng.sample(trials, min(len(trials), 30 if exhaustive else 1))
-    split, found = exhaustive and not is_slow, []
-    for fields, marker, label, only in trials:
+    found = []
+    for fields, marker, label, only, split in trials:
         action = ACTIONS[family][label]
         findings = search(watch, folder, action, fields, marker, only=only, split=split)
         found += [f"{label}: {finding}" for finding in findings]
