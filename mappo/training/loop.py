@@ -11,30 +11,29 @@ from torch import Tensor
 
 from mappo.adapters.reach import Request
 from mappo.algorithm.batch import Estimates
-from mappo.algorithm.collector import Collector
 from mappo.algorithm.editing import edit_rollout
 from mappo.algorithm.episodes import EpisodeLog, Episodes
 from mappo.algorithm.execution import AS_WRITTEN
 from mappo.algorithm.faults import any_fault, name_fault, name_non_finite_loss
-from mappo.algorithm.learner import Learner
 from mappo.algorithm.loss_inputs import NO_TERMS, Terms
 from mappo.algorithm.metrics import reported_sums
-from mappo.algorithm.minibatches import Chunking
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates, scheduled
 from mappo.algorithm.shaping import add_shaping, shaping_share
-from mappo.algorithm.teams import Teams
-from mappo.config.keys import for_group, is_frozen, keeps_outputs
-from mappo.league.matchmaking import League
-from mappo.replay.choice import choose_replay
 from mappo.replay.cuda_recorder import CudaRecorder
 from mappo.system.ranks import ALONE, Ranks
 from mappo.system.seeds import stream_seed
 from mappo.training.build import RunParts
+from mappo.training.loop_parts import (
+    collector_and_learner,
+    league_of,
+    own_ppo_keys,
+    prepare_networks,
+)
 from mappo.training.opened_envs import OpenedEnvs
 from mappo.training.over_ranks import ModelAgreement, sum_over_ranks
 from mappo.training.phases import Phases
-from mappo.training.rivals import RivalCheck, refuse_one_team
+from mappo.training.rivals import rival_check
 from mappo.trees import named_leaves, tree_map, with_leaves
 
 
@@ -53,18 +52,18 @@ class Loop:
         self.config, self.networks, self.ranks, self.env_steps = config, networks, ranks, env_steps
         self.steps_per_update = plan.envs * plan.length * ranks.size
         self._parts, self._on_advantages, self._history = parts, on_advantages, history
-        self._own_keys = {
-            k: for_group(config, k).ppo for k, x in config.per_group.items() if x and x.ppo
-        }
-        self._rivals = _rival_check(parts, ranks) if env_steps == 0 else None
-        _prepare_networks(parts)
+        self._own_keys = own_ppo_keys(config)
+        self._rivals = rival_check(parts, ranks) if env_steps == 0 else None
+        prepare_networks(parts)
         self.generator = torch.Generator(device)
         self.generator.manual_seed(stream_seed(plan.seed, "sampling", ranks.rank, env_steps))
 
         self._envs = OpenedEnvs(parts, history, rank=ranks.rank, env_steps=env_steps)
         try:
-            self.collector, self.learner = self._collector_and_learner(terms)
-            self.league = self._league()
+            self.collector, self.learner = collector_and_learner(
+                parts, self._envs, self.generator, terms=terms, ranks=ranks
+            )
+            self.league = league_of(parts, ranks, self.generator)
         except BaseException:
             self.env.close()
             raise
@@ -88,7 +87,7 @@ class Loop:
         on_rollout: Callable[[Rollout], None] | None = None,
         also_read: dict[str, Tensor] | None = None,  # scalars that come back among the metrics
     ) -> dict[str, float]:
-        """One rollout and one update. Returns their metrics, which is all that the host reads."""
+        """One rollout and one update. Returns their metrics, read in one transfer."""
         started, rollout = perf_counter(), self.collector.rollout
         if self.league:
             self.league.prepare(self.env_steps, self.collector.view.first)
@@ -255,54 +254,6 @@ class Loop:
             return "ppo.order=sequential draws a new order of the groups for every update."
         return "a callback has on_advantages." if self._on_advantages else None
 
-    def _collector_and_learner(self, terms: Terms) -> tuple[Collector, Learner]:
-        config, plan, device = self.config, self._parts.plan, self._parts.device
-        tf32 = config.precision != "float32" if device.type == "cuda" else None
-        collector = Collector(
-            self._envs.wrapped,
-            self._envs.first_view,
-            self.networks,
-            self.generator,
-            length=plan.length,
-            chunk=config.model.chunk,
-            block_steps=plan.block_steps,
-            keep_outputs=keeps_outputs(config),
-            tf32=tf32,
-        )
-        chunk = collector.rollout.chunk
-        chunking = Chunking(plan.length, plan.envs, chunk, config.ppo.minibatches, plan.block_steps)
-        # Ranks must round their optimiser steps alike, so they do not divide their threads.
-        threads = plan.threads if self.ranks.size == 1 else 1
-        collector.replay = choose_replay(config, self.networks, chunking, threads)
-        teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
-        return collector, Learner(
-            self.networks,
-            config.ppo,
-            chunking,
-            self.generator,
-            per_group=self._own_keys,
-            teams=teams,
-            ranks=self.ranks,
-            terms=terms,
-            tf32=tf32,
-            replay=collector.replay,
-        )
-
-    def _league(self) -> League | None:
-        plan = self._parts.plan
-        if not plan.sides:
-            return None
-        return League(
-            self.config,
-            self.networks,
-            plan.sides,
-            others=self._parts.league_others,
-            league_envs=plan.league_envs,
-            steps_per_update=self.steps_per_update,
-            ranks=self.ranks,
-            generator=self.generator,
-        )
-
     def _episode_tree(self) -> dict[str, Any]:
         return {
             "env": dict(self.env.state_dict()),
@@ -316,29 +267,6 @@ class Loop:
                 "league": self.league and self.league.episode_state(),
             },
         }
-
-
-def _prepare_networks(parts: RunParts) -> None:
-    plan, config, networks = parts.plan, parts.plan.config, parts.networks
-    if config.precision == "bfloat16":
-        networks.use_bfloat16()
-    if config.replay != "off" and not config.compile:
-        networks.use_fused_memory()
-    if parts.device.type != "cpu":  # where launches cost more than passes through memory
-        for featurizer in networks.featurizers():
-            featurizer.block = plan.block_steps * plan.activation_bytes // 12  # three copies
-    for name in networks.trained:
-        networks.players[name].frozen = is_frozen(config, name)
-
-
-def _rival_check(parts: RunParts, ranks: Ranks) -> RivalCheck | None:
-    """For a new run in which all agents share their rewards because no teams were named."""
-    keys, spec = parts.plan.config.env, parts.plan.spec
-    if keys.reward != "team" or keys.teams:
-        return None
-    if parts.source.zero_sum:
-        raise refuse_one_team(spec, "the rewards sum to zero, so everyone would get 0")
-    return RivalCheck(spec, ranks)
 
 
 def _read(*groups: dict[str, Tensor]) -> list[dict[str, Any]]:

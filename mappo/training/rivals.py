@@ -7,13 +7,14 @@ from mappo.errors import UsageError
 from mappo.groups import as_globs
 from mappo.spec import EnvSpec
 from mappo.system.ranks import Ranks
+from mappo.training.build import RunParts
 
 WATCHED_UPDATES = 100
 LEAST_RATIO, DEVIATIONS = 4 / 3, 5  # by both, conflicts must outnumber those that chance gives
 MOST_AGENTS = 64  # that are compared in pairs, spread evenly over the slots
 
 
-def refuse_one_team(spec: EnvSpec, evidence: str) -> UsageError:
+def _refusal(spec: EnvSpec, evidence: str) -> UsageError:
     globs = as_globs(spec)
     if len(globs) == 1:
         (group,) = spec.groups.values()
@@ -59,4 +60,14 @@ class RivalCheck:
         opposed = unlikely & (conflicts > LEAST_RATIO * by_chance)
         for one, other in opposed.nonzero()[:1].tolist():
             names = f"{self._agents[one]!r} and {self._agents[other]!r}"
-            raise refuse_one_team(self._spec, f"of {names}, one loses when the other gains")
+            raise _refusal(self._spec, f"of {names}, one loses when the other gains")
+
+
+def rival_check(parts: RunParts, ranks: Ranks) -> RivalCheck | None:
+    """For a new run in which all agents share their rewards because no teams were named."""
+    keys, spec = parts.plan.config.env, parts.plan.spec
+    if keys.reward != "team" or keys.teams:
+        return None
+    if parts.source.zero_sum:
+        raise _refusal(spec, "the rewards sum to zero, so everyone would get 0")
+    return RivalCheck(spec, ranks)

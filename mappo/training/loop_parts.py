@@ -1,0 +1,85 @@
+"""The collector, the learner and the league of a loop, each made from the run's plan."""
+
+import torch
+
+from mappo.algorithm.collector import Collector
+from mappo.algorithm.learner import Learner
+from mappo.algorithm.loss_inputs import Terms
+from mappo.algorithm.minibatches import Chunking
+from mappo.algorithm.teams import Teams
+from mappo.config.keys import Config, PPOConfig, for_group, is_frozen, keeps_outputs
+from mappo.league.matchmaking import League
+from mappo.replay.choice import choose_replay
+from mappo.system.ranks import Ranks
+from mappo.training.build import RunParts
+from mappo.training.opened_envs import OpenedEnvs
+
+
+def prepare_networks(parts: RunParts) -> None:
+    plan, config, networks = parts.plan, parts.plan.config, parts.networks
+    if config.precision == "bfloat16":
+        networks.use_bfloat16()
+    if config.replay != "off" and not config.compile:
+        networks.use_fused_memory()
+    if parts.device.type != "cpu":  # where launches cost more than passes through memory
+        for featurizer in networks.featurizers():
+            featurizer.block = plan.block_steps * plan.activation_bytes // 12  # three copies
+    for name in networks.trained:
+        networks.players[name].frozen = is_frozen(config, name)
+
+
+def own_ppo_keys(config: Config) -> dict[str, PPOConfig]:
+    """Of each group that sets any under `per_group`."""
+    return {k: for_group(config, k).ppo for k, x in config.per_group.items() if x and x.ppo}
+
+
+def collector_and_learner(
+    parts: RunParts, envs: OpenedEnvs, generator: torch.Generator, *, terms: Terms, ranks: Ranks
+) -> tuple[Collector, Learner]:
+    config, plan, device = parts.plan.config, parts.plan, parts.device
+    tf32 = config.precision != "float32" if device.type == "cuda" else None
+    collector = Collector(
+        envs.wrapped,
+        envs.first_view,
+        parts.networks,
+        generator,
+        length=plan.length,
+        chunk=config.model.chunk,
+        block_steps=plan.block_steps,
+        keep_outputs=keeps_outputs(config),
+        tf32=tf32,
+    )
+    chunk = collector.rollout.chunk
+    chunking = Chunking(plan.length, plan.envs, chunk, config.ppo.minibatches, plan.block_steps)
+    # Ranks must round their optimiser steps alike, so they do not divide their threads.
+    threads = plan.threads if ranks.size == 1 else 1
+    collector.replay = choose_replay(config, parts.networks, chunking, threads)
+    teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
+    return collector, Learner(
+        parts.networks,
+        config.ppo,
+        chunking,
+        generator,
+        per_group=own_ppo_keys(config),
+        teams=teams,
+        ranks=ranks,
+        terms=terms,
+        tf32=tf32,
+        replay=collector.replay,
+    )
+
+
+def league_of(parts: RunParts, ranks: Ranks, generator: torch.Generator) -> League | None:
+    plan = parts.plan
+    if not plan.sides:
+        return None
+    return League(
+        parts.plan.config,
+        parts.networks,
+        plan.sides,
+        others=parts.league_others,
+        league_envs=plan.league_envs,
+        steps_per_update=plan.envs * plan.length * ranks.size,
+        ranks=ranks,
+        generator=generator,
+    )
