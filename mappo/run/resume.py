@@ -29,10 +29,6 @@ class Origin:
     checkpoint: Checkpoint | None = None
 
     @property
-    def in_code(self) -> dict[str, str]:
-        return (self.record and self.record.in_code) or {}
-
-    @property
     def run(self) -> Path | None:
         return self.record.folder if self.record else None
 

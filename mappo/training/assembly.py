@@ -21,6 +21,7 @@ from mappo.models.players import GroupPolicy
 from mappo.policy import Policy
 from mappo.run import policy_file
 from mappo.run.checkpoints import ENV_CALLS, Checkpoint
+from mappo.run.recorder import Recorder
 from mappo.run.resume import Origin
 from mappo.system.global_streams import seeded_streams
 from mappo.system.ranks import Ranks
@@ -29,6 +30,7 @@ from mappo.system.torch_state import GLOBAL_STREAMS, torch_threads
 from mappo.training.build import RunParts, build_parts
 from mappo.training.describe_run import describe_run, given_in_code
 from mappo.training.env_history import EnvHistory
+from mappo.training.lifecycle import Lifecycle
 from mappo.training.loop import Loop
 from mappo.training.monitors import Monitors
 from mappo.training.periodic_evaluation import PeriodicEvaluation
@@ -46,6 +48,7 @@ class Assembly:
     loop: Loop
     state: TrainState
     monitors: Monitors
+    life: Lifecycle
 
 
 @torch.inference_mode(False)
@@ -86,7 +89,8 @@ def assemble(
         _bring_up(state, loop, resumed)
         undo.pop_all()
     state.warm_up_seconds = perf_counter() - began
-    return Assembly(config, parts, named, hooks, loop, state, monitors)
+    life = Lifecycle(config, loop, state, monitors, Recorder(ranks, origin.folder))
+    return Assembly(config, parts, named, hooks, loop, state, monitors, life)
 
 
 def policy_of(parts: RunParts) -> Policy:
@@ -102,7 +106,7 @@ def _bring_up(state: TrainState, loop: Loop, resumed: Checkpoint | None) -> None
         loop.prime()
         if loop.config.init_from:
             warn(warm_start(loop.networks, loop.config.init_from))
-    state.last, _ = state.capture(gather=False)
+    state.resumed, (state.last, _) = resumed, state.capture(gather=False)
 
 
 def _named(config: Config, env: object) -> Config:

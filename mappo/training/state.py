@@ -56,6 +56,7 @@ class TrainState:
     ) -> None:
         self.counters, self.description, self.env_calls = Counters(), description, env_calls
         self.warm_up_seconds = 0.0  # of building the run, until an update has counted them
+        self.resumed: Checkpoint | None = None  # until `on_start` has run
         self.started = False  # whether `on_start` has run to its end
         self.changing = False  # in an update or in `on_start`, where the live state is not whole
         self._loop, self._describe_policy = loop, describe_policy
@@ -152,8 +153,9 @@ class TrainState:
                     warn([f"The checkpoint lacks the state of {name}, which starts afresh."])
 
     @contextmanager
-    def starting(self, resumed: Checkpoint | None) -> Iterator[None]:
+    def starting(self) -> Iterator[None]:
         """Around `on_start`, which may read the saved state, and may make what that goes into."""
+        resumed, self.resumed = self.resumed, None
         if resumed:
             self.restore(resumed, Parts.CALLBACKS, strict=False)
         with self.change():

@@ -1,0 +1,205 @@
+"""When a run is open, when it is saved, and what is left of it after a failure or Ctrl-C."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+from mappo.config import Config
+from mappo.errors import RunError, UsageError, warn
+from mappo.run.device_failure import failure_of
+from mappo.run.recorder import Recorder
+from mappo.system import signals
+from mappo.training import manual_changes
+from mappo.training.loop import Loop
+from mappo.training.monitors import Monitors
+from mappo.training.state import Parts, TrainState
+
+
+class Phase(Enum):
+    BUILT = auto()  # ready to start, or to go on after Ctrl-C
+    RUNNING = auto()  # its folder, logs and environments are open
+    CLOSED = auto()
+
+
+class Lifecycle:
+    def __init__(
+        self, config: Config, loop: Loop, state: TrainState, monitors: Monitors, recorder: Recorder
+    ) -> None:
+        self.phase, self.recorder = Phase.BUILT, recorder
+        self._config, self._loop, self._state, self._monitors = config, loop, state, monitors
+        self._asked: set[str] = set()  # "save" and "stop", until the other ranks have heard
+        self._stopped = False
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has yet to be opened for the first time."""
+        return self.phase is Phase.BUILT and not self.recorder.was_opened
+
+    @property
+    def finished(self) -> bool:
+        return self._stopped or self._state.counters.env_steps >= self._config.steps
+
+    def open(self) -> Path:
+        """Open its folder, unless it is running."""
+        if self.is_new:
+            self._open_first()
+        elif self.phase is Phase.BUILT:
+            self._open_again()
+        path = self.recorder.path
+        if self.phase is Phase.CLOSED or path is None:
+            advice = f"Go on with Trainer.resume({str(path)!r})." if path else "Make a new one."
+            raise UsageError(f"This trainer is closed. {advice}")
+        return path
+
+    def record(self, metrics: dict[str, float], video: bytes | None) -> None:
+        """Log an update, which makes it the one that a failure falls back to."""
+        state, monitors = self._state, self._monitors
+        save = "save" in self._asked or self.recorder.due or "eval/episodes" in metrics
+        save, self._stopped = self._loop.ranks.any([save, "stop" in self._asked])
+        save = save or self.finished
+        self._asked.discard("save")
+        score, best = monitors.best.of(metrics, save), state.counters.best
+        is_best = score is not None and (best is None or score >= best)
+        if is_best:
+            state.counters = replace(state.counters, best=score)
+        checkpoint, problem = state.capture(gather=save)
+        histograms = monitors.histograms()
+        with signals.deferred():
+            self.recorder.log(metrics, video, histograms)
+            state.last = checkpoint
+            if is_best:
+                self.recorder.keep_as_best(checkpoint)
+            if save:
+                self.recorder.save(checkpoint)
+        if problem:  # the weights are saved on the way out
+            raise problem
+        monitors.after_record(metrics, state.counters, self.finished)
+
+    def ask_to_stop(self) -> None:
+        self._asked.add("stop")
+        self._stopped |= self._loop.ranks.size == 1
+
+    def ask_to_save(self) -> None:
+        """Once the update that is under way is whole."""
+        self._asked.add("save")
+
+    def save(self) -> None:
+        """Write the last whole update."""
+        if self.phase is Phase.RUNNING:
+            self.require_device()
+            self.recorder.save(self._state.last)
+
+    def save_as_finished(self) -> None:
+        self.save()
+        if self._stopped:
+            self.recorder.note(stopped_at=self._state.counters.env_steps)
+
+    def close(self) -> None:
+        if self.phase is Phase.BUILT and self.recorder.was_opened:  # Ctrl-C has done the rest
+            self.phase = Phase.CLOSED
+            self.recorder.close()
+        elif self.phase is not Phase.CLOSED:
+            self._release(Phase.CLOSED)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Whatever stops the run, its last whole update is saved and is what the trainer holds."""
+        with signals.sigterm_raises():
+            try:
+                yield
+            except BaseException as cause:
+                with signals.deferred():
+                    try:
+                        self._fall_back(interrupted=isinstance(cause, KeyboardInterrupt))
+                    except RunError as error:  # it must not hide what stopped the run
+                        warn([str(error)])
+                raise
+
+    def require_device(self) -> None:
+        """If the device has failed for good, close without saving and say what is lost."""
+        if failure := failure_of(self._loop.generator.device):
+            self.phase = Phase.CLOSED
+            with closing(self.recorder), suppress(RuntimeError), closing(self._monitors):
+                self._loop.env.close()  # a task may use the device
+            raise self.recorder.loss(failure, self._state.last.counters.env_steps)
+
+    def adopt_manual_changes(self) -> None:
+        """What the script has done to the networks becomes part of the run, and of its record."""
+        state = self._state
+        if self._note(manual_changes.model_changes(self._loop, state.last)):
+            state.commit_alone()
+            if not state.counters.env_steps:  # or an early kill would start over without it
+                self.save()
+
+    @contextmanager
+    def reach_envs(self) -> Iterator[Any]:
+        """For `trainer.envs`. What the script does there is recorded too."""
+        if not self.is_new:
+            self.open()
+        state, before = self._state, self._state.env_calls.changes
+        with self._loop.env_streams():
+            yield self._loop.env
+        if state.env_calls.changes != before and not state.changing:
+            request, in_code = state.env_calls.requests[-1], state.description.identity.in_code
+            if not self.finished:
+                self._note(manual_changes.env_change(request, state.counters.env_steps, in_code))
+            state.commit_env_calls()
+
+    def _open_first(self) -> None:
+        state = self._state
+        changed = self._note(manual_changes.model_changes(self._loop, state.last))
+        self.recorder.open(self._config, state.description.entries, state.counters)
+        self.phase = Phase.RUNNING
+        if state.resumed:
+            state.last = state.resumed  # which is whole, whatever becomes of `on_start`
+        elif changed or state.env_calls.changes:  # or an early kill would lose them
+            state.commit_alone()
+            self.save()
+
+    def _open_again(self) -> None:
+        """What Ctrl-C has closed. The models and the callbacks are the same objects."""
+        state, steps = self._state, self._state.counters.env_steps
+        with ExitStack() as undo:
+            undo.callback(self.recorder.pause)
+            if not self.recorder.take_back(steps):
+                return self.close()
+            self._loop.reopen(steps)
+            undo.callback(self._loop.env.close)
+            state.restore(state.last, Parts.EPISODES, strict=True)
+            self.recorder.open(self._config, state.description.entries, state.counters)
+            self.phase = Phase.RUNNING
+            undo.pop_all()
+
+    def _fall_back(self, interrupted: bool) -> None:
+        """After Ctrl-C, a single rank can go on. After anything else the run is closed."""
+        state = self._state
+        if self.phase is not Phase.RUNNING:
+            return None if interrupted else self.close()
+        can_go_on = interrupted and self._loop.ranks.size == 1 and state.started
+        state.counters = state.last.counters
+        self.require_device()
+        try:
+            state.restore(
+                state.last, ~Parts.EPISODES if can_go_on else Parts.NETWORKS, strict=False
+            )
+        finally:
+            self._release(Phase.BUILT if can_go_on else Phase.CLOSED)
+
+    def _release(self, phase: Phase) -> None:
+        """Save, and let go of all that is open."""
+        self.require_device()
+        self.phase = phase
+        with closing(self._loop.env), closing(self._monitors), ExitStack() as stack:
+            stack.callback(self.recorder.close if phase is Phase.CLOSED else self.recorder.pause)
+            self.recorder.save(self._state.last)
+
+    def _note(self, changes: dict[str, str]) -> bool:
+        """So that a report tells this run from one that was left alone."""
+        description = self._state.description
+        if not changes.items() <= description.identity.in_code.items():
+            description.add_in_code(changes)
+            self.recorder.note(in_code=description.identity.in_code)
+        return bool(changes)
