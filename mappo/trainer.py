@@ -113,7 +113,7 @@ class Trainer:
         if not is_new:
             return self._life.adopt_manual_changes()
         self.config = revised(self.config, {"run_dir": str(path)})
-        reuse = noticing_reuse(self.callbacks, new_run=not self._state.resumed)
+        reuse = noticing_reuse(self._reusable, new_run=not self._state.resumed)
         with self._state.starting(), self._seeded("callbacks", 1), reuse:
             self._hooks.call("on_start", self)
 
@@ -239,7 +239,7 @@ class Trainer:
         self.parts, self.networks, self.loop = run.parts, run.parts.networks, run.loop
         self.envs = TrainingEnvs(run.life.reach_envs, run.state.env_calls)
         self._life, self._state = run.life, run.state
-        self._hooks, self._monitors = run.hooks, run.monitors
+        self._hooks, self._monitors, self._reusable = run.hooks, run.monitors, run.reusable
         self._script_notes = script_notes(run.state.description.identity.in_code)
 
     def _step(self) -> dict[str, float]:

@@ -9,6 +9,7 @@ INTRODUCTION = """\
 # Keys
 
 [Configuration](configuration.md) says how to set these. A preset changes some of the defaults.
+A key's [role](runs.md#roles-of-keys) says what resumes and reports make of it.
 A [slot](models.md#shapes) is an agent's place in its group's tensors.
 `python scripts/key_reference.py` writes this page from `mappo/config/keys.py`.
 """
@@ -20,9 +21,9 @@ def page() -> str:
         section = row.key.rpartition(".")[0] or "The run"
         if section != current:
             current = section
-            lines += ["", f"## {section}", "", "| Key | Default | Accepts | Meaning |"]
-            lines.append("|---|---|---|---|")
-        cells = [f"`{row.key}`", f"`{row.default}`", row.accepts, row.help]
+            lines += ["", f"## {section}", "", "| Key | Default | Accepts | Meaning | Role |"]
+            lines.append("|---|---|---|---|---|")
+        cells = [f"`{row.key}`", f"`{row.default}`", row.accepts, row.help, row.roles]
         lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
     return "\n".join(lines) + "\n"
 

@@ -25,7 +25,9 @@ def run(words: list[str]) -> None:
         f"presets:\n{table(presets().items())}\n\nkeys:\n{key_help()}",
     )
     parser.add_argument("--resume", metavar="RUN", help="continue a run from its last checkpoint")
-    parser.add_argument("--trust", action="store_true", help="let another's run import its code")
+    parser.add_argument(
+        "--trust", action="store_true", help="let another's run choose code and paths"
+    )
     parser.add_argument("--list", action="store_true", help="show the presets and the tasks")
     flags, words = parser.parse_known_args(words)
     if flags.list:
@@ -115,7 +117,7 @@ def _closing(trainer: "Trainer", steps_before: int) -> str:
     if counters.env_steps == steps_before:
         done = f"This run already has its {counters.env_steps:,} steps."
     mappo, config = program("mappo"), trainer.config
-    sample = " --sample" * bool(config.league.past or config.ppo.magnet or config.eval.sample)
+    sample = " --sample" if config.league.past or config.ppo.magnet or config.eval.sample else ""
     rated = [(f"{mappo} tournament {run} random --pool", "# rate it and its snapshots")]
     commands = [
         (f"{mappo} eval {run}{sample}", "# score the policy; --video out.gif shows it"),

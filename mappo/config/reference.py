@@ -5,6 +5,7 @@ import textwrap
 from typing import NamedTuple
 
 from mappo.config.keys import Config
+from mappo.config.roles import Role
 from mappo.config.section import keys_of
 
 
@@ -13,13 +14,25 @@ class KeyRow(NamedTuple):
     default: str  # as it would be typed
     accepts: str  # the type and the range
     help: str
+    roles: str  # such as `task, changeable, code`
 
 
 def key_table() -> list[KeyRow]:
     return [
-        KeyRow(name, json.dumps(key.default).strip('"').replace(" ", ""), key.accepts, key.help)
+        KeyRow(
+            name,
+            json.dumps(key.default).strip('"').replace(" ", ""),
+            key.accepts,
+            key.help,
+            _roles(key.role),
+        )
         for name, key in keys_of(Config).items()
     ]
+
+
+def _roles(role: Role) -> str:
+    """Those that a user meets."""
+    return ", ".join(str(x.name).lower() for x in role & ~(Role.PLAY | Role.DERIVED))
 
 
 def key_help(width: int = 100) -> str:

@@ -72,7 +72,7 @@ class Key:
         if self.section:
             names = list(keys_of(self.section))
             return [
-                f"a mapping with {', '.join(names[:3])}{' and more' * (len(names) > 3)}",
+                f"a mapping with {', '.join(names[:3])}{' and more' if names[3:] else ''}",
                 "null",
             ]
         if self.entry and self.entry.section:

@@ -5,7 +5,7 @@ a list it joins the keys of all runs, and shows each scalar's last value.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import NoneType
 from typing import Any, get_args
@@ -14,7 +14,7 @@ from tensorboard.compat.proto import summary_pb2
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 
 from mappo.config import Config
-from mappo.config.keys import GLOB_KEYS
+from mappo.config.flat import settings
 from mappo.config.section import keys_of
 from mappo.run import record
 
@@ -32,9 +32,10 @@ def summary_value(run: Path, config: Config) -> Any:
 
 
 def columns(config: Config, in_code: Mapping[str, str]) -> dict[str, float | str]:
-    tree = config.model_dump(exclude={"run_dir"}) | {"in_code": dict(in_code)}
+    values = settings(config) | {f"in_code.{key}": text for key, text in in_code.items()}
+    del values["run_dir"]
     keys, found = keys_of(Config), dict[str, float | str]()
-    for key, value in _flattened(tree):
+    for key, value in values.items():
         # A column that mixes numbers with text, such as "null", can be neither sorted nor filtered.
         if key in keys and NoneType in get_args(keys[key].annotation):
             found[key] = _text(value)
@@ -51,12 +52,3 @@ def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_text, value))}]"
     return value if isinstance(value, str) else json.dumps(value, default=str)
-
-
-def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in GLOB_KEYS:
-            yield from _flattened(value, f"{key}.")
-        else:
-            yield key, value

@@ -90,7 +90,7 @@ def _rows(path: Path, env_steps: int) -> Iterator[tuple[int, dict[str, float]]]:
 
 def _gap_note(path: Path, steps: list[int], counters: Counters) -> str:
     gaps = [f"{first:,} to {last:,}" for first, last in _missing_steps(steps, counters)]
-    named = ", ".join(gaps[:MOST_GAPS] + ["..."] * (len(gaps) > MOST_GAPS))
+    named = ", ".join([*gaps[:MOST_GAPS], "..."] if len(gaps) > MOST_GAPS else gaps)
     return (
         f"{path} lacks {counters.updates - len(steps):,} of the run's {counters.updates:,} updates"
         f"{f': steps {named}' if gaps else ''}. Training is not affected, and TensorBoard keeps "
@@ -111,4 +111,6 @@ def _missing_steps(steps: list[int], counters: Counters) -> list[tuple[int, int]
         if jump > size:
             gaps.append((step - jump + 1, step - size))
     last = max(steps, default=0)
-    return gaps + [(last + 1, counters.env_steps)] * (last < counters.env_steps)
+    if last < counters.env_steps:
+        gaps.append((last + 1, counters.env_steps))
+    return gaps

@@ -94,7 +94,7 @@ def finals_text(metrics: Mapping[str, float], most: int = 3) -> str:
 
 def _listed(values: Mapping[str, float], most: int) -> str:
     parts = [f"{name} {value:.4g}" for name, value in values.items()]
-    return ", ".join(parts[:most] + ["..."] * (len(parts) > most))
+    return ", ".join([*parts[:most], "..."] if len(parts) > most else parts)
 
 
 def duration(seconds: float) -> str:

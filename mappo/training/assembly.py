@@ -49,6 +49,7 @@ class Assembly:
     state: TrainState
     monitors: Monitors
     life: Lifecycle
+    reusable: dict[str, Any]  # by key, what the user may have given to an earlier run too
 
 
 @torch.inference_mode(False)
@@ -90,7 +91,9 @@ def assemble(
         undo.pop_all()
     state.warm_up_seconds = perf_counter() - began
     life = Lifecycle(config, loop, state, monitors, Recorder(ranks, origin.folder))
-    return Assembly(config, parts, named, hooks, loop, state, monitors, life)
+    reusable = {key: x for key, x in given.items() if isinstance(x, torch.nn.Module)}
+    reusable |= {f"callbacks.{name}": x for name, x in passed.items()}
+    return Assembly(config, parts, named, hooks, loop, state, monitors, life, reusable)
 
 
 def policy_of(parts: RunParts) -> Policy:

@@ -129,7 +129,7 @@ def _is_of_a_policy(x: Any) -> bool:
 
 def own_weights(name: str, callback: object) -> dict[str, Any]:
     """The tensors of each attribute of a callback that holds a module or a parameter."""
-    found = _attributes({name: callback})
+    found = dict(_walk(name, getattr(callback, "__dict__", {})))
     return {key: _tensors(x) for key, x in found.items() if isinstance(x, Part)}
 
 

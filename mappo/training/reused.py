@@ -1,4 +1,4 @@
-"""Noticing a callback that brings what it learned in one run into a new one, as over seeds."""
+"""Noticing a callback or a module that brings what it learned in one run into a new one, as over seeds."""
 
 import warnings
 import weakref
@@ -14,19 +14,19 @@ _AT_LAST_START: dict[int, dict[str, int]] = {}  # checksums, by the id of a call
 
 
 @contextmanager
-def noticing_reuse(callbacks: Mapping[str, Any], new_run: bool) -> Iterator[None]:
+def noticing_reuse(given: Mapping[str, Any], new_run: bool) -> Iterator[None]:
     """Around `on_start`, in which a callback may still clear what an earlier run has left in it."""
-    used = {name: x for name, x in callbacks.items() if new_run and id(x) in _AT_LAST_START}
+    used = {name: x for name, x in given.items() if new_run and id(x) in _AT_LAST_START}
     before = {name: _checksums(name, x) for name, x in used.items()}
     yield
-    for name, callback in callbacks.items():
+    for name, callback in given.items():
         now, earlier = _checksums(name, callback), _AT_LAST_START.get(id(callback), {})
         if left := [
             k for k, x in before.get(name, {}).items() if now.get(k) == x != earlier.get(k)
         ]:
             message = (
                 f"{left[0]} is as an earlier run left it, so this run is not independent of that "
-                "one. Make a new callback for each run, or reset it in on_start."
+                "one. Make a new one for each run, or reset it in on_start."
             )
             warnings.warn(message, MappoWarning, stacklevel=2)
         with suppress(TypeError):  # not every object can be referred to weakly
@@ -39,7 +39,7 @@ def _checksums(name: str, callback: Any) -> dict[str, int]:
     parts, found = own_weights(name, callback), {}
     with suppress(Exception):  # it may have no state, or none before `on_start`
         state = callback.state_dict()
-        parts |= {f"The state {key!r} of callbacks.{name}": x for key, x in state.items()}
+        parts |= {f"The state {key!r} of {name}": x for key, x in state.items()}
     for key, part in parts.items():
         with suppress(Exception):  # the first checkpoint names what cannot be stored
             found[key] = PlainState.copy_of(part, key).checksum()

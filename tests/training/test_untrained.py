@@ -166,3 +166,10 @@ def test_a_callback_that_starts_afresh_or_resumes_can_be_used_again():
         trainer.step()
     with mappo.Trainer.resume("run", callbacks=callback) as trainer:
         trainer.step()
+
+
+def test_a_module_that_an_earlier_run_has_trained_is_named():
+    encoder, keys = nn.Linear(18, 8), ("mappo/spread", {"steps": 32, "critic.input": "state"})
+    list(small_trainer(*keys, encoder=encoder))
+    with pytest.warns(mappo.MappoWarning, match=r"model\.encoder is as an earlier run left it"):
+        list(small_trainer(*keys, encoder=encoder))
