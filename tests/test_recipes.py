@@ -1,12 +1,15 @@
 """The recipes whose callbacks hold a state."""
 
 import runpy
+from pathlib import Path
 
 import pytest
 
 import mappo
-from tests.run.small_runs import assert_same_run, newest, steps, tiny
-from tests.test_examples import ROOT
+from tests.support.stored import assert_same_run
+from tests.support.trainers import steps, tiny
+
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.filterwarnings("error::mappo.MappoWarning")
@@ -28,5 +31,3 @@ def test_a_recipe_resumes_bit_for_bit(file, callback, task):
     mappo.Trainer(tiny(steps(2), "schedule_steps=112"), **code()).train(progress=False)
     mappo.Trainer.resume("run", steps(4), **code()).train(progress=False)
     assert_same_run("run", "whole")
-    states, whole = newest().callbacks[0], newest("whole").callbacks[0]
-    assert states and all(state.equals(whole[name]) for name, state in states.items())

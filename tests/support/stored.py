@@ -34,6 +34,17 @@ def read_stored(path):
         return json.loads(file.metadata()["mappo"]), tensors
 
 
+def bits(path):
+    return {name: x.numpy().tobytes() for name, x in read_stored(path)[1].items()}
+
+
+def assert_same_run(one, other):
+    assert untimed(one) == untimed(other)
+    assert bits(last_checkpoint(one)) == bits(last_checkpoint(other))
+    ours, theirs = (read_stored(last_checkpoint(run))[0]["checkpoint"] for run in (one, other))
+    assert ours["parts"] == theirs["parts"]  # what is no tensor, as the counts of a callback
+
+
 def write_stored(path, document, tensors):
     """With a correct checksum, which anyone can work out."""
     text = json.dumps(document)
