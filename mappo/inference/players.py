@@ -16,8 +16,7 @@ from mappo.adapters.vector.restarts import Restarts
 from mappo.config.keys import Config, from_yaml, opponents_named, run_of, was_set
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import assign_groups, single_out
-from mappo.inference.fixed_players import EarlierRun as EarlierRun
-from mappo.inference.fixed_players import PlayerSource, without_advice
+from mappo.inference.fixed_players import EarlierRun, PlayerSource, without_advice
 from mappo.models.players import Player
 from mappo.run import checkpoints
 from mappo.run.policy_file import SavedPolicy
