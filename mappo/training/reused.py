@@ -1,10 +1,12 @@
-"""Noticing a callback or a module that brings what it learned in one run into a new one, as over seeds."""
+"""Noticing a callback or a module that brings what it learned in one run into a new one."""
 
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
+
+from torch import nn
 
 from mappo.errors import MappoWarning
 from mappo.run.plain_state import PlainState
@@ -36,7 +38,7 @@ def noticing_reuse(given: Mapping[str, Any], new_run: bool) -> Iterator[None]:
 
 
 def _checksums(name: str, callback: Any) -> dict[str, int]:
-    parts, found = own_weights(name, callback), {}
+    parts, found = {} if isinstance(callback, nn.Module) else own_weights(name, callback), {}
     with suppress(Exception):  # it may have no state, or none before `on_start`
         state = callback.state_dict()
         parts |= {f"The state {key!r} of {name}": x for key, x in state.items()}
