@@ -14,7 +14,7 @@ import torch
 from mappo.adapters.source import EnvSource, open_source
 from mappo.adapters.vector.restarts import Restarts
 from mappo.config.keys import Config, from_yaml, opponents_named, run_of, was_set
-from mappo.errors import MappoWarning, UsageError, listing
+from mappo.errors import MappoWarning, UsageError, listing, warn
 from mappo.groups import assign_groups, single_out
 from mappo.inference.fixed_players import EarlierRun, PlayerSource, without_advice
 from mappo.models.players import Player
@@ -61,6 +61,7 @@ def load_players(
     env: Callable[..., Any] | None,
     held: Mapping[str, SavedPolicy],
     adapt: bool = False,
+    new_run: bool = False,
     restarts: Restarts | None = None,
 ) -> Setup:
     """`env` makes one environment, in place of `env.id`. `held` has, by key, the opponents that
@@ -71,6 +72,9 @@ def load_players(
     """
     allowed = config.rollout.workers != 0
     source = open_source(config.env, env, device, workers_allowed=allowed, restarts=restarts)
+    if source.flaw and new_run:
+        raise UsageError(source.flaw)
+    warn([source.flaw] if source.flaw else [])
     spec, fixed = _adapted_groups(source.spec, config) if adapt else _groups(source.spec, config)
     words, normalize = opponents_named(config), config.model.normalize_observations
 
@@ -102,12 +106,12 @@ def held_opponents(config: Config) -> dict[str, SavedPolicy]:
     """By key, the opponents as they were when the config's run met them, unless named anew."""
     run = run_of(config)
     named = {key: how for key, how in opponents_named(config).items() if not was_set(config, key)}
-    experiment = checkpoints.newest_experiment(run) if run and named else None
-    if experiment is None:
+    identity = checkpoints.newest_identity(run) if run and named else None
+    if identity is None:
         return {}
-    trained = opponents_named(from_yaml(experiment.config))
+    trained = opponents_named(from_yaml(identity.config))
     names = {key: key.removeprefix("fixed.") for key in named if trained.get(key) == named[key]}
-    return {key: experiment.opponents[x] for key, x in names.items() if x in experiment.opponents}
+    return {key: identity.opponents[x] for key, x in names.items() if x in identity.opponents}
 
 
 def _groups(spec: EnvSpec, config: Config) -> tuple[EnvSpec, list[str]]:

@@ -162,7 +162,7 @@ def newest(run: Path) -> tuple[Checkpoint | None, list[Path]]:
     return None, []
 
 
-def newest_experiment(run: Path) -> Identity | None:
+def newest_identity(run: Path) -> Identity | None:
     for path in listed(run):
         with suppress(DamagedFile):
             return Checkpoint.read(path).identity

@@ -88,7 +88,7 @@ def build_parts(
     unused = held.keys() | ({"init_from"} if resumed else set())
     # A resume looks at more files itself.
     with allow_config(config, unused=unused, warn=not resumed):
-        return _build(config, env, _with_named_models(own, config), ranks, held)
+        return _build(config, env, _with_named_models(own, config), ranks, held, resumed)
 
 
 def _build(
@@ -97,13 +97,14 @@ def _build(
     own: OwnModels,
     ranks: Ranks,
     held: dict[str, SavedPolicy],
+    resumed: bool,
 ) -> RunParts:
     callbacks = callback_makers(config)
     ranks.take_gpu(config.device)
     device = resolve_device(config.device)
     if ranks.size > 1:  # all ranks share one config, so it must not name the GPU of one
         device = torch.device(device.type)
-    setup = load_players(config, device, env=env, held=held)
+    setup = load_players(config, device, env=env, held=held, new_run=not resumed)
     draft = ranks.gather(draft_plan(config, setup.source, device, own))[0]
     with borrowed_torch_stream():
         torch.default_generator.manual_seed(stream_seed(draft.seed, "weights"))

@@ -82,11 +82,7 @@ class Loop:
         self._agreement = ModelAgreement(networks, ranks)
         self._choose_phases()
 
-    def step(
-        self,
-        on_rollout: Callable[[Rollout], None] | None = None,
-        also_read: dict[str, Tensor] | None = None,  # scalars that come back among the metrics
-    ) -> dict[str, float]:
+    def step(self, on_rollout: Callable[[Rollout], None] | None = None) -> dict[str, float]:
         """One rollout and one update. Returns their metrics, read in one transfer."""
         started, rollout = perf_counter(), self.collector.rollout
         if self.league:
@@ -108,7 +104,7 @@ class Loop:
 
         rates = self._scheduled()
         tensors = self._update(rollout, rates)
-        metrics = self._read_and_check(tensors | (also_read or {}), sums)
+        metrics = self._read_and_check(tensors, sums)
         metrics |= self.league.record(games, self.env_steps) if self.league else {}
         self.env_steps += self.steps_per_update
         metrics |= {"lr": rates.lr, "entropy_weight": rates.entropy}

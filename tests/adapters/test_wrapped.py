@@ -133,3 +133,15 @@ def test_running_statistics_in_a_wrapper_are_refused(wrapper):
 )
 def test_other_wrappers_with_a_state_train(wrap):
     assert update(lambda: wrap(Target()), "replay=off")["episode_length/agent"] == 6
+
+
+def test_a_run_that_is_stored_still_resumes_and_plays_behind_running_statistics():
+    def limited(wrap):
+        return lambda: wrappers.TimeLimit(wrap(Target()), 9)
+
+    update(limited(frozen), "run_dir=run")
+    running = limited(wrappers.NormalizeObservation)
+    with pytest.warns(mappo.MappoWarning, match="running statistics"):
+        with mappo.Trainer.resume("run", env=running) as trainer:
+            assert trainer.step()["env_steps"] == 24
+        assert mappo.evaluate("run", env=running, episodes=2).scores

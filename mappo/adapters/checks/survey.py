@@ -49,6 +49,7 @@ class GameFacts:
     state_repeats: bool
     readings: Sequence[str]
     doubts: Sequence[str]
+    flaw: str | None = None
 
 
 def survey(game: ConfiguredGame, config: EnvConfig) -> GameFacts:

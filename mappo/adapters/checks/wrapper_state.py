@@ -18,7 +18,6 @@ from mappo.adapters.reach import games_within
 from mappo.adapters.space_error import SpaceError
 from mappo.adapters.values import read_leaf
 from mappo.adapters.varying import Capacities
-from mappo.errors import UsageError
 from mappo.spaces import leaves
 from mappo.system.imports import inherits
 
@@ -34,15 +33,17 @@ class WrapperStates:
         self._wrappers = [x for x in games_within(env) if len(games_within(x)) > 1]
         self._before = [_numbers(wrapper) for wrapper in self._wrappers]
 
-    def refuse_running_statistics(self, game: Game, most: Capacities) -> None:
+    def running_statistics(self, game: Game, most: Capacities) -> str | None:
+        """What to tell the user, if a wrapper keeps any."""
         changed = []  # each wrapper whose numbers have moved, with the attributes that hold them
         for wrapper, before in zip(self._wrappers, self._before, strict=True):
             if any(inherits(wrapper, name) for name in _GYMNASIUMS) and _is_updating(wrapper):
-                raise _refusal([wrapper])
+                return _advice([wrapper])
             if names := [k for k, x in _numbers(wrapper).items() if before.get(k) != x]:
                 changed.append((wrapper, names))
         if changed and _carry_over(game, most, changed):
-            raise _refusal([wrapper for wrapper, _ in changed])
+            return _advice([wrapper for wrapper, _ in changed])
+        return None
 
 
 def _is_updating(wrapper: Any) -> bool:
@@ -109,9 +110,9 @@ def _leaves(value: Any, depth: int = 3) -> Iterator[Any]:
             yield from _leaves(part, depth - 1)
 
 
-def _refusal(wrappers: list[Any]) -> UsageError:
+def _advice(wrappers: list[Any]) -> str:
     names = " or ".join(type(wrapper).__name__ for wrapper in wrappers)
-    return UsageError(
+    return (
         f"The wrapper {names} changes observations or rewards by numbers that it carries from one "
         "episode into the next, as running statistics do. Evaluation and a resume build new "
         "environments, which lack those. Remove the wrapper: mappo standardises observations and "

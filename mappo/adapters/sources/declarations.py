@@ -33,6 +33,7 @@ class EnvSource(ABC):
     episode_limit: int | None = None  # in steps, if a Python environment is known to have one
     readings: Sequence[str] = ()  # where it could be read in two ways: the one taken, and the key
     doubts: Sequence[str] = ()  # what looked wrong in its first steps
+    flaw: str | None = None  # why no new run may train on it, though a stored one still opens
 
     @abstractmethod
     def open(

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -56,7 +57,8 @@ def _look(factory: Factory, config: EnvConfig, identity: Identity, seed: int) ->
             as_game = detect(env, Settings.of(config))
             wrappers, game = WrapperStates(env), as_game(env)
             facts = survey(game, config)
-            wrappers.refuse_running_statistics(game, Capacities(config.max_items, config.max_edges))
+            most = Capacities(config.max_items, config.max_edges)
+            facts = replace(facts, flaw=wrappers.running_statistics(game, most))
         finally:
             close_env(env)
     if "libsumo" in sys.modules and config.per_process != 1:

@@ -53,7 +53,7 @@ class PythonSource(EnvSource):
         self.turn_based, self.zero_sum = facts.turn_based, facts.zero_sum
         self.step_seconds = facts.step_seconds  # measured, so fit only for choosing workers
         self.state_repeats, self.episode_limit = facts.state_repeats, config.max_steps
-        self.readings, self.doubts = facts.readings, facts.doubts
+        self.readings, self.doubts, self.flaw = facts.readings, facts.doubts, facts.flaw
 
     def auto_workers(self, envs: int) -> int:
         least = self._least_workers(envs)
