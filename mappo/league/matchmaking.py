@@ -23,6 +23,7 @@ from mappo.models.networks import Networks
 from mappo.models.players import Player
 from mappo.system.ranks import Ranks
 from mappo.system.seeds import stream_seed
+from mappo.trees import tree_map
 
 SNAPSHOTS_PER_RUN = 32
 HALF_LIFE = 0.25  # of a game in the rating, in snapshot intervals. A longer one makes it lag
@@ -108,9 +109,14 @@ class League:
         self._who[:] = NOBODY
 
     def shared_state(self) -> dict[str, Any]:
+        """Views of the pool's filled places, which are its first ones."""
         self._follow_models()
-        steps, weights = torch.from_numpy(self.snapshots.steps), self.snapshots.weights
-        return {"steps": steps, "weights": weights, "standings": self.standings.state()}
+        filled = int(self._filled().sum())
+        return {
+            "steps": torch.from_numpy(self.snapshots.steps),
+            "weights": tree_map(lambda x: x[:filled], self.snapshots.weights),
+            "standings": self.standings.state(filled),
+        }
 
     def make_room(self, saved: Mapping[str, Tensor]) -> None:
         """Fill as many places as a checkpoint has, so that `shared_state` has its shapes."""

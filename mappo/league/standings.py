@@ -70,9 +70,13 @@ class Standings:
         wins = self.games * self.scores + PRIOR_GAMES * expected
         return (1 - wins / (self.games + PRIOR_GAMES)) ** 2
 
-    def state(self) -> dict[str, Tensor]:
-        """Views of the arrays."""
-        return {k: torch.from_numpy(x) for k, x in vars(self).items() if isinstance(x, np.ndarray)}
+    def state(self, filled: int) -> dict[str, Tensor]:
+        """Views of the arrays, without the games of the places after the first `filled`."""
+        arrays = {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray)}
+        for name in ("returns", "ended"):
+            games = arrays[name]
+            arrays |= {name: games[:filled], f"others_{name}": games[self._snapshots :]}
+        return {name: torch.from_numpy(x) for name, x in arrays.items()}
 
     def _weights(self, members: int | slice, steps: int) -> np.ndarray:
         """`[..., turns, KEPT]`: each game's, by its age. Only an empty place has 0."""

@@ -11,8 +11,6 @@ from mappo.padding import Padded, PaddedGraph, PaddedOneOf
 from mappo.spaces import Simplex, is_simplex
 from mappo.spec import GroupSpec
 
-_OPTIONAL: dict[str, Any] = {"mask_key": str, "one_hot_actions": bool}  # stored only if set
-
 
 def group_to_json(group: GroupSpec) -> dict[str, Any]:
     return {
@@ -21,7 +19,8 @@ def group_to_json(group: GroupSpec) -> dict[str, Any]:
         "action_space": space_to_json(group.action_space),
         "masked": group.masked,
         "anonymous": group.anonymous,
-        **{name: value for name in _OPTIONAL if (value := getattr(group, name))},
+        "mask_key": group.mask_key,
+        "one_hot_actions": group.one_hot_actions,
     }
 
 
@@ -32,7 +31,8 @@ def group_from_json(data: dict[str, Any]) -> GroupSpec:
         space_from_json(data["action_space"]),
         data["masked"],
         data["anonymous"],
-        **{name: kind(data[name]) for name, kind in _OPTIONAL.items() if name in data},
+        str(data["mask_key"]) if data["mask_key"] else None,
+        bool(data["one_hot_actions"]),
     )
 
 

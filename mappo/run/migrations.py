@@ -27,7 +27,9 @@ def upgraded(
     if "checkpoint" not in document:
         return document, tensors
     run = {"changed_layers": {}, "frozen": {}, "experiment": None} | document["checkpoint"]
-    run["experiment"] = run["experiment"] and run["experiment"] | {"variables": None}
+    if experiment := run["experiment"]:
+        held = {name: _whole_description(x) for name, x in experiment["opponents"].items()}
+        run["experiment"] = experiment | {"variables": None, "opponents": held}
     run["signature"], run["parts"] = None, []
     # Format 3 kept these two among the states of the callbacks.
     names = {"(environments)": "env_calls", "(parameters)": "callback_parameters"}
@@ -38,7 +40,7 @@ def upgraded(
             run["parts"][rank][new] = state
             for i in range(state[1] if state else 0):
                 tensors[f"parts/{rank}/{new}/{i}"] = tensors.pop(f"callbacks/{rank}/{old}/{i}")
-    return document | {"checkpoint": run}, tensors
+    return document | {"checkpoint": run}, _filled_places(tensors)
 
 
 def with_step_counts(
@@ -117,6 +119,19 @@ def _whole_description(policy: dict[str, Any]) -> dict[str, Any]:
     defaults = {"mask_key": None, "one_hot_actions": False}
     groups = {name: defaults | group for name, group in policy["groups"].items()}
     return {"group_models": {}, "changed_layers": {}} | policy | {"groups": groups}
+
+
+def _filled_places(tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
+    """Earlier formats stored every place of a league's pool, filled or not."""
+    if (steps := tensors.get("league/steps")) is None:
+        return tensors
+    size, filled = len(steps), int((steps >= 0).sum())
+    cut = {name: x[:filled] for name, x in tensors.items() if name.startswith("league/weights/")}
+    for name in ("returns", "ended"):
+        games = tensors[f"league/standings/{name}"]
+        cut[f"league/standings/{name}"] = games[:filled]
+        cut[f"league/standings/others_{name}"] = games[size:]
+    return tensors | cut
 
 
 def _arguments_checksum(config: Config) -> str:

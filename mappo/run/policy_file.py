@@ -155,11 +155,11 @@ def parse(
         if sum(map(entries, spaces)) > MOST_ENTRIES:
             raise ValueError(f"its spaces have over {MOST_ENTRIES:,} entries")
         groups = {name: group_from_json(group) for name, group in description["groups"].items()}
-        models, code = description.get("group_models", {}), dict(description["code"])
+        models, code = description["group_models"], dict(description["code"])
         configs = {name: ModelConfig(**models.get(name, description["model"])) for name in groups}
         changed = {
             group: {name: str(layer) for name, layer in layers.items()}
-            for group, layers in description.get("changed_layers", {}).items()
+            for group, layers in description["changed_layers"].items()
         }
         # Group names become file names.
         if not groups or not all(is_group_name(k) and g.agents for k, g in groups.items()):

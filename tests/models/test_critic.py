@@ -47,7 +47,7 @@ def test_a_value_moves_with_the_others_actions_and_never_with_its_own(kind, memo
 @pytest.mark.parametrize("kind", [*POOLS, "critic.input=observations", "critic.input=local"])
 def test_only_a_local_critic_ignores_the_other_group(kind):
     values, inputs, other = critic_of(Churn, kind)
-    moved = values(changed(inputs, other, "tank", 1, "features")) != values(inputs)
+    moved = values(changed(inputs, other, "tank", 1, "stored_features")) != values(inputs)
     assert moved[1].all(0).tolist() == [kind != "critic.input=local"] * 4 + [True]
 
 

@@ -41,6 +41,8 @@ class Words(Task):
 class Glimpses(Words):
     """The first agent is often not observed, and then does not act."""
 
+    fits_cuda_graph = True
+
     def view(self):
         view = super().view()
         seen = (self.random(2) < 0.6) | (torch.arange(2, device=self.device) > 0)
