@@ -15,6 +15,7 @@ from hypothesis import settings
 
 from mappo.replay.choice import tape_problem
 
+pytest.register_assert_rewrite("tests.support")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 torch.set_num_threads(1)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the tests' processes would ignore it

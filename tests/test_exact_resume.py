@@ -9,7 +9,7 @@ from torch import nn
 
 import mappo
 from mappo_envs import Tag
-from tests.support.stored import assert_same_run, bits, rows
+from tests.support.stored import assert_same_state, bits, rows
 from tests.support.trainers import UPDATE, steps, tiny, trained
 
 UPDATES, BEST = 6, "checkpoints/best.safetensors"
@@ -207,7 +207,7 @@ def check(words, stops):
             if run == "resumed":
                 trainer = mappo.Trainer.resume(run)
         trainer.train(progress=False)
-        assert_same_run(run, "whole")
+        assert_same_state(run, "whole")
         assert bits(f"{run}/{BEST}") == bits(f"whole/{BEST}")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mappo
-from tests.support.stored import assert_same_run
+from tests.support.stored import assert_same_state
 from tests.support.trainers import steps, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -30,4 +30,4 @@ def test_a_recipe_resumes_bit_for_bit(file, callback, task):
     mappo.Trainer(tiny("run_dir=whole"), **code()).train(progress=False)
     mappo.Trainer(tiny(steps(2), "schedule_steps=112"), **code()).train(progress=False)
     mappo.Trainer.resume("run", steps(4), **code()).train(progress=False)
-    assert_same_run("run", "whole")
+    assert_same_state("run", "whole")

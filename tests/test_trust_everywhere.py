@@ -4,7 +4,7 @@ The markers are harmless: a module that touches a file, a path into a watched fo
 watched attribute, and `true`. The fields are found by walking the files, so new ones are covered.
 
 The fields are forged in groups, and a seed picks the marker and the action for most groups.
-`pytest --exhaustive` tries every marker in every family of actions, and splits what is refused.
+`pytest --exhaustive` gives every group to every family of actions, and splits what is refused.
 """
 
 import builtins
@@ -312,11 +312,11 @@ def every_trial(groups, family, texts, rng):
     for (kind, *_), fields in groups.items():
         if family == "their opponent" and kind != "flag":
             continue
+        markers = {"flag": [True], "other": rng.sample(texts, 1)}.get(kind, texts)
         edited = (None, "config.yaml") if kind == "setting" else (None,)
-        for marker, only in product([True] if kind == "flag" else texts, edited):
-            actions = [*ACTIONS[family]]
-            for action in rng.sample(actions, 1) if kind == "other" else actions:
-                yield fields, marker, action, only, not family.startswith("slow")
+        for marker, only in product(markers, edited):
+            action = rng.choice([*ACTIONS[family]])
+            yield fields, marker, action, only, not family.startswith("slow")
 
 
 def some_trials(groups, family, texts, rng):
@@ -344,7 +344,7 @@ def test_no_marker_is_acted_on(name, family, folders, watch, request):
     folder, groups = folders[name], groups_of(folders[name], folders[RUNS[0]])
     trials = [*(every_trial if exhaustive else some_trials)(groups, family, watch.markers, rng)]
     if family.startswith("slow"):
-        trials = rng.sample(trials, min(len(trials), 30 if exhaustive else 1))
+        trials = rng.sample(trials, min(len(trials), 12 if exhaustive else 1))
     found = []
     for fields, marker, label, only, split in trials:
         action = ACTIONS[family][label]

@@ -38,7 +38,8 @@ def bits(path):
     return {name: x.numpy().tobytes() for name, x in read_stored(path)[1].items()}
 
 
-def assert_same_run(one, other):
+def assert_same_state(one, other):
+    """The logs, and all that the last checkpoints hold of networks, episodes and callbacks."""
     assert untimed(one) == untimed(other)
     assert bits(last_checkpoint(one)) == bits(last_checkpoint(other))
     ours, theirs = (read_stored(last_checkpoint(run))[0]["checkpoint"] for run in (one, other))
