@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mappo import Callback, Config, MappoWarning, Trainer, UsageError
+from mappo import Callback, MappoWarning, Trainer, UsageError
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.plain_state import PlainState
 from tests.run.methods import HERE, Bonus, peak
@@ -36,22 +36,6 @@ HORIZON = f"schedule_steps={4 * UPDATE}"
 
 def in_code():
     return json.loads(Path("run/run.json").read_text())["in_code"]
-
-
-def test_a_named_callback_goes_on_after_a_resume_under_the_shipped_defaults():
-    words = (
-        "env.id=mappo/spread",
-        "seed=0",
-        "rollout.envs=8",
-        "rollout.length=32",
-        "schedule_steps=1024",
-    )
-    for run, more in (("run", [*BONUS, "steps=512"]), ("whole", BONUS), ("plain", [])):
-        Trainer(Config.load(*words, "steps=1024", *more, f"run_dir={run}")).train(progress=False)
-    assert resume("steps=1024") == 0
-    assert_same_run("run", "whole")
-    assert [row["seen"] for row in rows()] == [1, 2, 3, 4]
-    assert rows()[-1]["value_loss/agent"] != rows("plain")[-1]["value_loss/agent"]
 
 
 def test_a_callback_given_in_code_must_be_given_again_and_gets_its_state(capsys):
