@@ -58,8 +58,9 @@ def page() -> str:
             hidden = ":" in name
             source = inspect.getsource(resolve_name(f"mappo{'.' if hidden else ':'}{name}"))
             short = name.rpartition(":")[2]
-            links.append(f"[`{short}`](#{short.lower()}){'†' * hidden}")
-            blocks += [f"### `{short}`{'†' * hidden}", *_entry(source)]
+            mark = "†" if hidden else ""
+            links.append(f"[`{short}`](#{short.lower()}){mark}")
+            blocks += [f"### `{short}`{mark}", *_entry(source)]
         contents.append(f"| {title} | {', '.join(links)} |")
     return "\n\n".join([INTRODUCTION.rstrip(), "\n".join(contents), *blocks]) + "\n"
 
@@ -91,7 +92,7 @@ def _entry(source: str) -> Iterator[str]:
     for name, method in methods.items():
         of_class = any(ast.unparse(x) == "classmethod" for x in method.decorator_list)
         yield f"#### `{node.name}.{name}`"
-        yield _signature(f"{node.name}." * of_class + name, method)
+        yield _signature(f"{node.name}.{name}" if of_class else name, method)
         yield _docstring(method)
 
 
@@ -102,7 +103,8 @@ def _table(attributes: list[tuple[str, str, str]]) -> Iterator[str]:
         first, _, rest = inspect.cleandoc(docstring).partition("\n\n")
         cells = [f"`{name}`", f"`{kind}`", " ".join(first.split())]
         rows.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
-        below += [f"`{name}`: {rest}"] * bool(rest)
+        if rest:
+            below.append(f"`{name}`: {rest}")
     yield from ("\n".join(rows), *below)
 
 
@@ -126,7 +128,7 @@ def _signature(name: str, node: ast.FunctionDef) -> str:
     found = re.split(r", (?![^\[]*\])", _text(node.args))
     parameters = [re.sub(r"(:.*)=", r"\1 = ", x) for x in found if x not in ("self", "cls")]
     parameters = parameters[parameters[:1] == ["/"] :]
-    return _call(name, parameters, f" -> {_text(node.returns)}" * (node.name != "__init__"))
+    return _call(name, parameters, "" if node.name == "__init__" else f" -> {_text(node.returns)}")
 
 
 def _call(name: str, parameters: list[str], returns: str = "") -> str:

@@ -16,7 +16,7 @@ SIZES = ((1, 3), (1, 10), (5, 3))  # tasks and seeds
 
 def coverage(tasks: int, seeds: int, interval: Interval) -> np.ndarray:
     """Of the mean, the IQM and the probability of improvement."""
-    centres = np.linspace(-1, 1, tasks)[:, None] * (tasks > 1)
+    centres = np.linspace(-1, 1, tasks)[:, None] if tasks > 1 else np.zeros((1, 1))
     ours, theirs = np.random.default_rng(0).normal(centres, 1, (2, STUDIES, tasks, seeds))
     truth = np.array([0, 0, NormalDist().cdf(0.5**0.5)])
     held = []

@@ -282,7 +282,7 @@ def _score(policy: GroupPolicy, group: str, inputs: CriticInputs) -> None:
 
 
 def _kept(call: Callable[[], Any], weights: set[int]) -> int:
-    """The bytes that autograd keeps for a backward pass, and four temporaries as large as any."""
+    """The bytes that autograd keeps for a backward pass, and five temporaries as large as any."""
     storages = {}
 
     def note(x: Tensor) -> Tensor:
@@ -295,4 +295,4 @@ def _kept(call: Callable[[], Any], weights: set[int]) -> int:
     with torch.enable_grad(), hooks, suppress(RuntimeError):
         call()
     sizes = [storage.nbytes() for storage in storages.values()]
-    return sum(sizes) + 4 * max(sizes, default=0)
+    return sum(sizes) + 5 * max(sizes, default=0)

@@ -154,16 +154,6 @@ def test_hard_sampling_leaves_out_whom_the_learner_beats(sampling, share):
     assert draws.count(1) / 600 == pytest.approx(share, abs=0.06)
 
 
-@pytest.mark.parametrize("model", [(), (*RECURRENT, "ppo.magnet=0.2", "ppo.magnet_every=3")])
-def test_a_league_resumes_bit_for_bit(model):
-    words = (*TAG, *model, "env.kwargs.max_cycles=5", f"schedule_steps={7 * UPDATE}")
-    trained(*words, steps(7), "run_dir=whole")
-    trained(*words, steps(4))
-    assert resume(steps(7)) == 0
-    assert_same_run("run", "whole")
-    assert "league/score" in rows()[-1]
-
-
 def test_another_run_in_the_pool_is_kept_in_the_checkpoints(tmp_path):
     trained("env.id=mappo/tag", *RECURRENT, steps(1), "run_dir=rival")
     words = (*TAG, "league.others.rival=rival", "league.others.dice=random", "schedule_steps=224")

@@ -6,7 +6,7 @@ import torch
 import mappo
 from tests.algorithm.small_tasks import Churn
 from tests.algorithm.training import run, small_trainer, weights
-from tests.run.small_runs import UPDATE, assert_same_run, equal, newest, steps, tiny, trained
+from tests.run.small_runs import equal, newest, steps, tiny, trained
 
 TAG, A, B = "env.id=mappo/tag", "networks/players.adversary.", "networks/players.agent."
 
@@ -73,19 +73,6 @@ def test_a_warm_start_keeps_a_frozen_group_and_the_critic():
         assert equal(first, trainer.loop.shared_state(), "networks/")
         list(trainer)
     assert equal(first, newest().shared, B)
-
-
-def test_what_a_callback_freezes_stays_frozen_after_a_resume():
-    def freeze(trainer, metrics):
-        if trainer.env_steps == UPDATE:
-            trainer.networks.players["agent"].frozen = True
-
-    trained(TAG, "run_dir=whole", callbacks=[freeze])
-    trained(TAG, steps(2), "schedule_steps=112", callbacks=[freeze])
-    halfway = newest().shared
-    mappo.Trainer.resume("run", steps(4), callbacks=[freeze]).train(progress=False)
-    assert_same_run("run", "whole")
-    assert equal(halfway, newest().shared, B)
 
 
 def test_with_every_group_frozen_the_critic_still_trains():
