@@ -98,7 +98,9 @@ def make_their_folders():
 
 
 def command(*words):
-    return main([*words]) == 0
+    if (code := main([*words])) > 128:  # the command took a signal that was meant for pytest
+        raise KeyboardInterrupt
+    return code == 0
 
 
 def and_again(run):
