@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Without cached bytecode, every process that a test starts would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint pytest test-gpu
+.PHONY: train test test-quick lint pytest test-gpu
 
 # make train ARGS="spread-gru seed=1"
 train: .venv/base
@@ -13,6 +13,13 @@ train: .venv/base
 
 test: .venv/dev
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+# The algorithm, the models and a run's life. A test that needs a missing extra is skipped.
+QUICK := $(addprefix tests/,algorithm config league models run/test_trust.py) \
+	$(patsubst %,tests/test_%.py,callbacks exact_resume groups policy source spaces stored_runs trainer)
+
+test-quick: .venv/test
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal --without-extras $(QUICK) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -34,7 +41,11 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	touch $@
 
+.venv/test: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[test]"
+	touch $@ .venv/base
+
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps jaxmarl flax
-	touch $@ .venv/base
+	touch $@ .venv/base .venv/test

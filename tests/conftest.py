@@ -2,6 +2,7 @@
 import gc
 import os
 import signal
+from importlib.util import find_spec
 
 # Tests run side by side, and threads that wait for a busy core are very slow.
 os.environ["OMP_NUM_THREADS"], os.environ["GOMP_SPINCOUNT"] = "1", "1000"
@@ -44,6 +45,7 @@ def pytest_collection_finish():
 def pytest_addoption(parser):
     parser.addoption("--cpu-for-cuda", action="store_true", help="run tests/gpu on the CPU")
     parser.addoption("--exhaustive", action="store_true", help="try every case, not a sample")
+    parser.addoption("--without-extras", action="store_true", help="skip what lacks a package")
 
 
 @pytest.fixture
@@ -57,3 +59,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("tapes") and (problem := tape_problem()):
         pytest.skip(problem)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except Exception as error:
+        if item.config.getoption("--without-extras") and (package := missing_package(error)):
+            pytest.skip(f"needs {package}")
+        raise
+
+
+def missing_package(error):
+    """Also behind an error of ours, which says which extra to install."""
+    while error and not isinstance(error, ModuleNotFoundError):
+        error = error.__context__
+    package = (error.name or "").partition(".")[0] if error else ""
+    return package if package and not find_spec(package) else None
