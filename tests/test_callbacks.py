@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import mappo
-from tests.adapters.small_envs import Counting
-from tests.algorithm.small_tasks import Churn, Match
-from tests.algorithm.training import collect, final, run, small_trainer, weights
+from tests.support.small_envs import Counting
+from tests.support.small_tasks import Churn, Match
+from tests.support.trainers import small_trainer
+from tests.support.updates import collect, final, run, weights
 
 LEARNING = {"rollout.envs": 32, "ppo.epochs": 4}
 

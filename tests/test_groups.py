@@ -5,8 +5,9 @@ from gymnasium.spaces import Dict, Discrete
 from mappo import EnvSpec, UsageError
 from mappo.adapters.wrappers import regrouped
 from mappo.groups import as_globs, assign_groups, auto_groups, single_out
-from tests.algorithm.small_tasks import Match, Task, group, numbers
-from tests.algorithm.training import final, run, small_trainer
+from tests.support.small_tasks import Match, Task, group, numbers
+from tests.support.trainers import small_trainer
+from tests.support.updates import final, run
 
 SMALL, LARGE = ((Dict(scan=numbers(width)), Discrete(2)) for width in (3, 5))
 SPEC = EnvSpec(auto_groups({"red_0": SMALL, "blue_0": SMALL, "red_1": SMALL, "red_2": LARGE}))

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from mappo import EnvSpec, Policy, Trainer
 from mappo.groups import as_globs, assign_groups, auto_groups
-from tests.run.small_runs import PYTHON, steps, trained
+from tests.support.runs import PYTHON
+from tests.support.trainers import steps, trained
 
 PLAYER = "खिलाड़ी"
 

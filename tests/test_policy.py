@@ -16,7 +16,7 @@ from mappo import Config, GroupSpec, MappoWarning, Policy, Slots, Trainer, Usage
 from mappo.adapters.native import native_values, stack_values
 from mappo.run.files import pack, unpack
 from mappo.trees import tree_map
-from tests.inference.games import HERE, TINY, Encoder, Hybrid, lively_policy
+from tests.support.games import HERE, TINY, Encoder, Hybrid, lively_policy
 
 SEEN = np.array([0.5, -0.2], np.float32)
 PAIR = {"a": GroupSpec(("a_0", "a_1"), Box(-1, 1, (2,)), Box(-np.inf, np.inf, (2,)))}

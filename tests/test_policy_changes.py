@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import mappo
-from tests.algorithm.training import default_trainer, weights
+from tests.support.trainers import default_trainer
+from tests.support.updates import weights
 
 SHORT = {"threads": 1, "rollout.envs": 8, "steps": 128}
 SEEN = {"agent": {"current_pos": torch.randn(5, 2, 2), "target": 9 * torch.randn(5, 2, 2)}}

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from mappo import GroupSpec, Policy, Slots
 from mappo.models.checks.shapes import random_tree
 from mappo.trees import tree_map
-from tests.inference.games import lively_policy
+from tests.support.games import lively_policy
 
 CPU, MPS = torch.device("cpu"), torch.device("mps")
 SEES = Dict(

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 import mappo
 from mappo.adapters.native import stack_values
 from mappo.spaces import flat_width, leaves
-from tests.adapters.small_envs import Echo
-from tests.algorithm.training import run, small_trainer, weights
+from tests.support.small_envs import Echo
+from tests.support.trainers import small_trainer
+from tests.support.updates import run, weights
 
 shapes = st.sampled_from([(), (1,), (3,), (2, 1), (3, 3, 5)])
 starts = st.integers(-3, 3)

@@ -12,20 +12,9 @@ from PIL import Image
 from mappo import Callback, MappoWarning, Policy, Trainer, UsageError
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.files import pack, unpack
-from tests.run.small_runs import (
-    PYTHON,
-    UPDATE,
-    assert_same_run,
-    equal,
-    events,
-    logged,
-    newest,
-    rows,
-    saved,
-    steps,
-    tiny,
-    trained,
-)
+from tests.support.runs import PYTHON, assert_same_run, equal, events, logged, newest, saved
+from tests.support.stored import rows
+from tests.support.trainers import UPDATE, steps, tiny, trained
 
 ACTORS = "networks/players."
 

@@ -7,8 +7,8 @@ import pytest
 
 from mappo.adapters.ids import names_code
 from mappo.errors import UsageError
-from tests.adapters import small_envs as envs
-from tests.adapters.playing import opened, source_of
+from tests.support import small_envs as envs
+from tests.support.playing import opened, source_of
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from tests.adapters.playing import opened, source_of
         ("mpe2:simple_v3", "PettingZoo parallel"),
         ("Foraging-8x8-2p-2f-v3", "Gymnasium, a tuple of agents"),
         ("CartPole", "Gymnasium, one agent"),
-        ("tests.adapters.small_envs:TwoStep", "RLlib-style MultiAgentEnv"),
+        ("tests.support.small_envs:TwoStep", "RLlib-style MultiAgentEnv"),
         (f"{envs.__file__}:Duel", "PettingZoo AEC"),
     ],
 )

@@ -7,8 +7,8 @@ import pytest
 
 from mappo.adapters import mamujoco
 from mappo.errors import UsageError
-from tests.adapters.playing import source_of
-from tests.algorithm.training import default_trainer
+from tests.support.playing import source_of
+from tests.support.trainers import default_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 

@@ -14,11 +14,12 @@ from mappo.config.keys import EnvConfig
 from mappo.diagnostics.random_play import play_randomly
 from mappo.run.description import space_from_json, space_to_json
 from mappo.trees import tree_map
-from tests.adapters import varying_envs as envs
-from tests.adapters.playing import run as play
-from tests.adapters.playing import same, source_of
-from tests.adapters.varying_envs import PAIR, Repeated, Showing, everything, sample
-from tests.algorithm.training import default_trainer, run
+from tests.support import varying_envs as envs
+from tests.support.playing import run as play
+from tests.support.playing import same, source_of
+from tests.support.trainers import default_trainer
+from tests.support.updates import run
+from tests.support.varying_envs import PAIR, Repeated, Showing, everything, sample
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 SMALL = {"threads": 1, "rollout.envs": 2, "rollout.length": 10, "rollout.workers": 0}

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo.utils import BaseParallelWrapper
 
 import mappo
-from tests.adapters.apis.habits import Quiz
+from tests.support.habits import Quiz
 
 
 class Target(gymnasium.Env):

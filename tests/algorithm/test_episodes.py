@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mappo.algorithm.episodes import EpisodeLog
-from tests.adapters.small_envs import Nim
-from tests.algorithm.training import small_trainer
+from tests.support.small_envs import Nim
+from tests.support.trainers import small_trainer
 
 
 def test_an_episode_is_summed_across_rollouts():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import mappo
-from tests.algorithm.training import default_trainer
+from tests.support.trainers import default_trainer
 
 SHORT = {"threads": 1, "rollout.envs": 8}
 

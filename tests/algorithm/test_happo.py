@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import mappo
-from tests.algorithm.small_tasks import Churn, Match
-from tests.algorithm.training import FROZEN, RAW, Passes, final, run, small_trainer
+from tests.support.small_tasks import Churn, Match
+from tests.support.trainers import FROZEN, RAW, small_trainer
+from tests.support.updates import Passes, final, run
 
 HAPPO = {"ppo.order": "sequential"}
 BEFORE = [0.5, 0.25, 0.25]

@@ -7,8 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mappo
 from mappo.algorithm.schedules import Rates
-from tests.algorithm.small_tasks import Churn, Clock, Match
-from tests.algorithm.training import FROZEN, RAW, StandIn, final, run, small_trainer, weights
+from tests.support.small_tasks import Churn, Clock, Match
+from tests.support.trainers import FROZEN, RAW, small_trainer
+from tests.support.updates import StandIn, final, run, weights
 
 CONFIGURATIONS = [
     {"model.activation": "relu"},

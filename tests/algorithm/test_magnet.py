@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.algorithm.small_tasks import Churn
-from tests.algorithm.training import FROZEN, collect, run, small_trainer, weights
-from tests.training.games import Duel, duel
+from tests.support.contests import Duel, duel
+from tests.support.small_tasks import Churn
+from tests.support.trainers import FROZEN, small_trainer
+from tests.support.updates import collect, run, weights
 
 
 def test_its_kl_by_hand():

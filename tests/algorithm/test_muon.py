@@ -8,7 +8,8 @@ from torch import nn
 from mappo.algorithm import muon
 from mappo.algorithm.losses import adapt_lr_share
 from tests.algorithm.test_optimizer import optimizer_of
-from tests.algorithm.training import final, run, small_trainer, take_step, weights
+from tests.support.trainers import small_trainer
+from tests.support.updates import final, run, take_step, weights
 
 
 def direction_of(matrix):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from mappo.algorithm.optimizer import Optimizer
-from tests.algorithm.training import take_step, weights
+from tests.support.updates import take_step, weights
 
 
 def optimizer_of(parameters, eps=1e-5, max_norm=None):

@@ -4,18 +4,10 @@ import pytest
 import torch
 
 import mappo
-from tests.algorithm.small_tasks import Churn, Constant, Match
-from tests.algorithm.training import (
-    RAW,
-    Passes,
-    copied,
-    default_trainer,
-    final,
-    run,
-    small_trainer,
-    weights,
-)
-from tests.replay.capture import TapeRecorder
+from tests.support.capture import TapeRecorder
+from tests.support.small_tasks import Churn, Constant, Match
+from tests.support.trainers import RAW, default_trainer, small_trainer
+from tests.support.updates import Passes, copied, final, run, weights
 
 UNEVEN = {"model.memory": "gru", "model.chunk": 3, "ppo.minibatches": 5, "ppo.block_steps": 6}
 

@@ -2,8 +2,9 @@ import pytest
 
 from mappo import Config
 from mappo.algorithm.schedules import scheduled
-from tests.algorithm.small_tasks import Match
-from tests.algorithm.training import run, small_trainer, weights
+from tests.support.small_tasks import Match
+from tests.support.trainers import small_trainer
+from tests.support.updates import run, weights
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import pytest
 
 from mappo import Callback, MappoWarning
-from tests.adapters.small_envs import Counting
-from tests.algorithm.small_tasks import Constant
-from tests.algorithm.training import small_trainer
+from tests.support.small_envs import Counting
+from tests.support.small_tasks import Constant
+from tests.support.trainers import small_trainer
 
 SIZES = ("rollout.envs=2", "rollout.length=5", "rollout.workers=0", "steps=40")
 

@@ -3,8 +3,9 @@
 import pytest
 
 import mappo
-from tests.adapters.small_envs import Dying, Scheduled
-from tests.algorithm.training import FROZEN, RAW, Passes, StandIn, small_trainer
+from tests.support.small_envs import Dying, Scheduled
+from tests.support.trainers import FROZEN, RAW, small_trainer
+from tests.support.updates import Passes, StandIn
 
 KEYS = {"env.reward": "team", "critic.input": "state", "rollout.envs": 1}
 PLAIN_SUMS = {"ppo.gamma": 1, "ppo.gae_lambda": 1}

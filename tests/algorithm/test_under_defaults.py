@@ -8,8 +8,9 @@ from gymnasium.spaces import Discrete
 from torch import nn
 
 from mappo import EnvSpec
-from tests.algorithm.small_tasks import Task, group, numbers
-from tests.algorithm.training import copied, default_trainer, run, weights
+from tests.support.small_tasks import Task, group, numbers
+from tests.support.trainers import default_trainer
+from tests.support.updates import copied, run, weights
 
 
 class Visitors(Task):

@@ -16,8 +16,10 @@ import pytest
 from mappo import Config, Policy
 from mappo.cli import main
 from mappo.config.section import keys_of
-from tests.run.processes import Process
-from tests.run.small_runs import PYTHON, TINY, contents, events, logged, resume, rows, steps, train
+from tests.support.processes import Process
+from tests.support.runs import PYTHON, events, logged, resume, train
+from tests.support.stored import contents, rows
+from tests.support.trainers import TINY, steps
 
 SCRIPT = Path(__file__).parents[2] / "scripts/train.py"
 ODD_NAMES = (

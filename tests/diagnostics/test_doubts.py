@@ -10,9 +10,9 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from mappo.cli import main
 from mappo.errors import MappoWarning
-from tests.adapters.apis.habits import LENGTH, Crew, Quiz, Wages
-from tests.adapters.small_envs import Duel, number
-from tests.algorithm.training import FROZEN, small_trainer
+from tests.support.habits import LENGTH, Crew, Quiz, Wages
+from tests.support.small_envs import Duel, number
+from tests.support.trainers import FROZEN, small_trainer
 
 MODULE = "tests.diagnostics.test_doubts"
 

@@ -9,7 +9,7 @@ from mappo import Config, Trainer
 from mappo.cli import main
 from mappo.trees import path_name, tree_items
 from mappo_envs.recall import Recall
-from tests.inference.games import HERE, Counting
+from tests.support.games import HERE, Counting
 
 MODULE = "tests.diagnostics.test_inspect"
 

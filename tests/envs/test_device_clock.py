@@ -7,7 +7,7 @@ import torch
 from mappo.adapters.batched.tasks import random_actions
 from mappo.trees import named_leaves, tree_map
 from mappo_envs import TASKS
-from tests.envs.short import lasting
+from tests.support.short_tasks import lasting
 
 
 @pytest.mark.parametrize(("steps", "start"), [(2, 0), (4, 1), (6, 0), (7, 3), (13, 5)])

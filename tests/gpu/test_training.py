@@ -6,8 +6,9 @@ import torch
 import mappo
 from mappo.algorithm.schedules import Rates
 from mappo.trees import named_leaves, tree_map
-from tests.algorithm.training import default_trainer, final, run, small_trainer, weights
-from tests.replay.capture import SCHEDULES, SETTINGS, TapeRecorder, assert_same_training
+from tests.support.capture import SCHEDULES, SETTINGS, TapeRecorder, assert_same_training
+from tests.support.trainers import default_trainer, small_trainer
+from tests.support.updates import final, run, weights
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:.*without a CUDA graph")]
 

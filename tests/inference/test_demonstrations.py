@@ -21,8 +21,9 @@ from mappo import (
 )
 from mappo.padding import Padded
 from mappo.trees import tree_map
-from tests.inference.games import Hybrid, lively_policy
-from tests.run.small_runs import RECURRENT, tiny
+from tests.support.games import Hybrid, lively_policy
+from tests.support.runs import RECURRENT
+from tests.support.trainers import tiny
 
 PAST = {"memory": "gru", "previous_action": True, "previous_reward": True, "agent_id": True}
 PAIR = GroupSpec(("a_0", "a_1"), Box(-9, 9, (1,)), Discrete(3, start=1))

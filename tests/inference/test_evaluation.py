@@ -16,7 +16,7 @@ from mappo.cli import main
 from mappo.inference.evaluation import evaluate
 from mappo.inference.student import student_t
 from mappo.trees import tree_map
-from tests.inference.games import HERE, TINY, Counting, lively_policy, train
+from tests.support.games import HERE, TINY, Counting, lively_policy, train
 
 COUNTING = f"env.id={HERE}:Counting"
 GROUP = GroupSpec(("a_0",), Box(0, 100, (1,)), Discrete(4))

@@ -11,7 +11,7 @@ from mappo import GroupSpec, UsageError
 from mappo.cli import main
 from mappo.inference.export import export_onnx
 from mappo.trees import tree_get
-from tests.inference.games import Encoder, Hybrid, Talking, lively_policy
+from tests.support.games import Encoder, Hybrid, Talking, lively_policy
 from tests.support.stored import read_stored, write_stored
 
 AGENTS = Hybrid.possible_agents

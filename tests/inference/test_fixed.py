@@ -6,7 +6,7 @@ from mappo import Callback, Config, GroupSpec, Slots, Trainer, UsageError, evalu
 from mappo.inference.fixed_players import EarlierRun, ScriptedPlayer
 from mappo.models.players import ActorState
 from mappo.models.random_player import RandomPlayer
-from tests.inference.games import HERE, TINY, Encoder, first_legal, lively_policy, train
+from tests.support.games import HERE, TINY, Encoder, first_legal, lively_policy, train
 
 COUNTING = f"env.id={HERE}:Counting"
 SEES = Box(0, 100, (1,))

@@ -5,32 +5,17 @@ import pytest
 import torch
 
 import mappo
-from tests.algorithm.small_tasks import Churn
-from tests.algorithm.training import (
-    collect,
-    default_trainer,
-    run,
-    small_trainer,
-    weights,
-)
-from tests.replay.capture import TapeRecorder, assert_same_training, untimed
-from tests.run.small_runs import (
-    RECURRENT,
-    UPDATE,
-    assert_same_run,
-    newest,
-    resume,
-    rows,
-    steps,
-    tiny,
-    train,
-    trained,
-)
-from tests.training.games import Duel, duel
+from tests.support.capture import TapeRecorder, assert_same_training, untimed
+from tests.support.contests import Duel, duel
+from tests.support.runs import RECURRENT, assert_same_run, newest, resume, train
+from tests.support.small_tasks import Churn
+from tests.support.stored import rows
+from tests.support.trainers import UPDATE, default_trainer, small_trainer, steps, tiny, trained
+from tests.support.updates import collect, run, weights
 
 LEAGUE = {"league.past": 0.5, "league.every_steps": 1, "league.size": 3}
 SIDES = {"league.sides": {"red": ["scout_0", "scout_1", "tank_0"], "blue": ["scout_2", "tank_1"]}}
-GAMES, TAG = "tests.training.games", ("env.id=mappo/tag", "league.past=0.5", "league.size=2")
+GAMES, TAG = "tests.support.contests", ("env.id=mappo/tag", "league.past=0.5", "league.size=2")
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 
 
@@ -169,6 +154,7 @@ def test_another_run_in_the_pool_is_kept_in_the_checkpoints(tmp_path):
 
 
 def test_with_turns_in_a_python_environment(capsys):
+    pytest.importorskip("pyspiel")
     words = ("env.id=open_spiel/kuhn_poker", "league.past=0.5", "rollout.workers=0")
     assert train(*words) == 0
     shown = capsys.readouterr().out

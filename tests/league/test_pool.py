@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mappo
-from tests.algorithm.training import default_trainer
+from tests.support.trainers import default_trainer
 
 TAG = ("mappo/tag", "league.past=0.5", "rollout.envs=4", "rollout.length=25", "threads=1")
 GROWING = (*TAG, "league.every_steps=100", "league.others.noise=random", "schedule_steps=600")

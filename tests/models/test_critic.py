@@ -6,8 +6,9 @@ import torch
 
 from mappo.models.checks.behaviour import example_inputs
 from mappo.trees import tree_map
-from tests.algorithm.small_tasks import Churn, Match
-from tests.algorithm.training import small_trainer, weights
+from tests.support.small_tasks import Churn, Match
+from tests.support.trainers import small_trainer
+from tests.support.updates import weights
 
 POOLS = ["critic.pool=mean", "critic.pool=attention"]
 

@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_leaves
 import mappo
 from mappo.inference.export import PACKAGES, export_onnx
 from mappo.trees import tree_items
-from tests.algorithm.training import collect, default_trainer, final, run, small_trainer, weights
-from tests.models.wide_tasks import Glimpses, Words
-from tests.replay.capture import TapeRecorder, assert_same_training
+from tests.support.capture import TapeRecorder, assert_same_training
+from tests.support.trainers import default_trainer, small_trainer
+from tests.support.updates import collect, final, run, weights
+from tests.support.wide_tasks import Glimpses, Words
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 

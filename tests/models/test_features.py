@@ -5,8 +5,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from mappo import EnvSpec
 from mappo.models.features import Featurizer
-from tests.algorithm.small_tasks import Task, group
-from tests.algorithm.training import collect, final, run, small_trainer
+from tests.support.small_tasks import Task, group
+from tests.support.trainers import small_trainer
+from tests.support.updates import collect, final, run
 
 
 def test_numbers_are_standardised_and_categories_are_one_hot():

@@ -5,8 +5,8 @@ import torch
 from mappo.models.checks.behaviour import example_inputs
 from mappo.models.players import initial_memory
 from mappo.trees import tree_map
-from tests.algorithm.small_tasks import Churn, Constant
-from tests.algorithm.training import small_trainer
+from tests.support.small_tasks import Churn, Constant
+from tests.support.trainers import small_trainer
 
 
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])

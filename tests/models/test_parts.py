@@ -6,7 +6,6 @@ from math import log
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
@@ -26,17 +25,10 @@ from mappo.models.actions import ActionCodec
 from mappo.models.distribution import Action
 from mappo.models.parts import PartByPart
 from mappo.spaces import Simplex
-from tests.algorithm.small_tasks import Churn, Task, group, numbers
-from tests.algorithm.training import (
-    FROZEN,
-    collect,
-    default_trainer,
-    final,
-    run,
-    small_trainer,
-    weights,
-)
-from tests.replay.watching import python_calls
+from tests.support.small_tasks import Churn, Task, group, numbers
+from tests.support.trainers import FROZEN, default_trainer, small_trainer
+from tests.support.updates import collect, final, run, weights
+from tests.support.watching import python_calls
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 
@@ -264,6 +256,7 @@ def test_a_replay_gives_the_same_weights():
 
 
 def test_a_saved_policy_and_its_onnx_graph_choose_part_by_part(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     trainer = small_trainer(Aim, IDS, {"model.normalize_observations": False}, actor=BetaAimer)
     policy = mappo.Policy.load(trainer.policy.save(tmp_path), actor=BetaAimer)
     actor, seen = policy.modules["agent"].actor, torch.rand(2, 4, generator=stream())

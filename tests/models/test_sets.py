@@ -1,7 +1,6 @@
 """The default encoder on lists and graphs."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, Sequence
@@ -17,10 +16,11 @@ from mappo.models.sets import Messages, Pool
 from mappo.padding import Padded, PaddedGraph, with_capacity
 from mappo.spaces import Simplex
 from mappo.trees import tree_get, tree_map
-from tests.adapters.varying_envs import PAIR, Showing, everything, sample
-from tests.algorithm.small_tasks import Task, group, numbers
-from tests.algorithm.training import FROZEN, default_trainer, final, run, small_trainer, weights
-from tests.replay.watching import python_calls
+from tests.support.small_tasks import Task, group, numbers
+from tests.support.trainers import FROZEN, default_trainer, small_trainer
+from tests.support.updates import final, run, weights
+from tests.support.varying_envs import PAIR, Showing, everything, sample
+from tests.support.watching import python_calls
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 
@@ -241,6 +241,7 @@ def test_an_encoder_of_the_users_gets_the_padded_form_at_its_own_capacity():
 
 
 def test_onnx_agrees_with_the_policy(tmp_path, monkeypatch):
+    onnxruntime = pytest.importorskip("onnxruntime")
     monkeypatch.setattr("mappo.models.sets.ROUNDS", 1)  # each takes seconds to trace
     space = Dict(roads=Graph(PAIR, None))
     policy, rng = trained(space, 3), np.random.default_rng(0)

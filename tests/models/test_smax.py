@@ -9,8 +9,8 @@ from gymnasium.spaces import Discrete
 import mappo
 from mappo.adapters.batched.jaxmarl.loading import make_smax
 from mappo.models.smax import MOVES, OWN, ROW
-from tests.algorithm.small_tasks import Task, group, numbers
-from tests.algorithm.training import default_trainer
+from tests.support.small_tasks import Task, group, numbers
+from tests.support.trainers import default_trainer
 
 ALLIES, ENEMIES = 2, 4  # beside the unit itself
 WIDTH = (ALLIES + ENEMIES) * ROW + OWN

@@ -11,8 +11,9 @@ import mappo
 from mappo.algorithm import losses
 from mappo.cli import main
 from mappo.models.layers import Head
-from tests.algorithm.training import default_trainer, run, weights
-from tests.replay.watching import REPLAYED, python_calls
+from tests.support.trainers import default_trainer
+from tests.support.updates import run, weights
+from tests.support.watching import REPLAYED, python_calls
 
 
 class OwnActor(nn.Module):

@@ -8,9 +8,10 @@ import mappo
 from mappo.replay.compiled import CompiledReplay, Fused
 from mappo.trees import named_leaves
 from mappo_envs import TASKS
-from tests.algorithm.training import run, small_trainer
-from tests.envs.short import lasting
-from tests.replay.capture import SCHEDULES, SETTINGS, TapeRecorder, assert_same_training
+from tests.support.capture import SCHEDULES, SETTINGS, TapeRecorder, assert_same_training
+from tests.support.short_tasks import lasting
+from tests.support.trainers import small_trainer
+from tests.support.updates import run
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 

@@ -6,8 +6,7 @@ import torch
 import mappo
 from mappo.replay import graphs
 from mappo.trees import tree_map
-from tests.algorithm.training import run, small_trainer, weights
-from tests.replay.capture import (
+from tests.support.capture import (
     ONCE,
     SCHEDULES,
     SETTINGS,
@@ -15,6 +14,8 @@ from tests.replay.capture import (
     assert_same_training,
     untimed,
 )
+from tests.support.trainers import small_trainer
+from tests.support.updates import run, weights
 
 
 @pytest.mark.filterwarnings("error::mappo.MappoWarning")

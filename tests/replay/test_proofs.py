@@ -12,8 +12,9 @@ import mappo
 from mappo.spec import EnvSpec
 from mappo_envs.lockstep import Lockstep, team
 from mappo_envs.spread import Spread
-from tests.algorithm.training import run, small_trainer
-from tests.replay.capture import ONCE, Tape, TapeRecorder, assert_same_training
+from tests.support.capture import ONCE, Tape, TapeRecorder, assert_same_training
+from tests.support.trainers import small_trainer
+from tests.support.updates import run
 
 
 def paying(bonus, **attributes):

@@ -14,13 +14,14 @@ from mappo.replay import tapes
 from mappo.replay.playback import Playback
 from mappo.replay.recording import Recording
 from mappo.trees import tree_map
-from tests.algorithm.small_tasks import Churn
-from tests.algorithm.training import run, small_trainer, weights
-from tests.envs.short import lasting
-from tests.replay.capture import ONCE
 from tests.replay.test_graphs import SETTINGS as TASKS
 from tests.replay.test_graphs import untimed
-from tests.replay.watching import REPLAYED, python_calls
+from tests.support.capture import ONCE
+from tests.support.short_tasks import lasting
+from tests.support.small_tasks import Churn
+from tests.support.trainers import small_trainer
+from tests.support.updates import run, weights
+from tests.support.watching import REPLAYED, python_calls
 
 pytestmark = pytest.mark.tapes
 

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from mappo import Callback, MappoWarning, Trainer, UsageError
-from tests.run.small_runs import UPDATE, assert_same_run, rows, steps, tiny, trained
+from tests.support.runs import assert_same_run
+from tests.support.stored import rows
+from tests.support.trainers import UPDATE, steps, tiny, trained
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 HORIZON = f"schedule_steps={4 * UPDATE}"

@@ -15,19 +15,10 @@ from torch import nn
 from mappo import Callback, MappoWarning, Trainer, UsageError
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.plain_state import PlainState
-from tests.run.methods import HERE, Bonus, peak
-from tests.run.small_runs import (
-    UPDATE,
-    assert_same_run,
-    newest,
-    resume,
-    rows,
-    saved,
-    steps,
-    tiny,
-    train,
-    trained,
-)
+from tests.support.methods import HERE, Bonus, peak
+from tests.support.runs import assert_same_run, newest, resume, saved, train
+from tests.support.stored import rows
+from tests.support.trainers import UPDATE, steps, tiny, trained
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 BONUS = (f"callbacks.bonus.id={HERE}:Bonus", "callbacks.bonus.kwargs.weight=2")

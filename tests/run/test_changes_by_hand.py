@@ -8,7 +8,8 @@ import pytest
 from torch import nn
 
 from mappo import Callback, Config, MappoWarning, Policy, Trainer
-from tests.run.small_runs import assert_same_run, saved, steps, tiny, trained
+from tests.support.runs import assert_same_run, saved
+from tests.support.trainers import steps, tiny, trained
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 

@@ -8,9 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mappo import Callback, MappoWarning, RunError, Trainer, UsageError
 from mappo.run.folder import RunFolder
-from tests.run.processes import Process
-from tests.run.small_runs import PYTHON, assert_same_run, logged, resume, saved, tiny, trained
 from tests.run.test_failures import leftovers
+from tests.support.processes import Process
+from tests.support.runs import PYTHON, assert_same_run, logged, resume, saved
+from tests.support.trainers import tiny, trained
 
 
 class Device(TorchDispatchMode):

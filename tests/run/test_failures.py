@@ -8,22 +8,19 @@ import pytest
 
 from mappo import Callback, RunError, Trainer
 from mappo.adapters.vector import worker
-from tests.run.processes import command
-from tests.run.small_runs import (
+from tests.support.processes import command
+from tests.support.runs import (
     ENVS,
     FAULTY,
-    TINY,
     assert_same_run,
     equal,
     logged,
     newest,
     resume,
     saved,
-    steps,
-    tiny,
     train,
-    trained,
 )
+from tests.support.trainers import TINY, steps, tiny, trained
 
 BREAKING = (f"env.id={ENVS}:Breaking", "rollout.envs=7", "rollout.length=4")
 

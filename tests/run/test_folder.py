@@ -9,7 +9,9 @@ from unittest import mock
 import pytest
 
 from mappo import Config, Policy, RunError, Trainer
-from tests.run.small_runs import contents, logged, resume, saved, steps, tiny, trained
+from tests.support.runs import logged, resume, saved
+from tests.support.stored import contents
+from tests.support.trainers import steps, tiny, trained
 
 
 def test_a_renamed_run_goes_on_in_its_folder_and_leaves_the_next_of_that_name_alone():

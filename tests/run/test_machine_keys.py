@@ -7,7 +7,8 @@ import pytest
 
 from mappo import Config, Trainer
 from mappo.training import plan
-from tests.run.small_runs import resume, steps, trained
+from tests.support.runs import resume
+from tests.support.trainers import steps, trained
 
 AUTO = ("threads=auto", "ppo.block_steps=auto")
 

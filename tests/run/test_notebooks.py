@@ -6,18 +6,9 @@ from torch import nn
 
 import mappo
 from mappo import Trainer, UsageError
-from tests.run.methods import Bonus
-from tests.run.small_runs import (
-    PYTHON,
-    RECURRENT,
-    assert_same_run,
-    logged,
-    resume,
-    saved,
-    steps,
-    tiny,
-    trained,
-)
+from tests.support.methods import Bonus
+from tests.support.runs import PYTHON, RECURRENT, assert_same_run, logged, resume, saved
+from tests.support.trainers import steps, tiny, trained
 
 
 class Interrupted(Bonus):

@@ -13,27 +13,22 @@ from torch import nn
 from mappo import Config, MappoWarning, Policy, Trainer, UsageError
 from mappo.cli import main
 from mappo.run.recorder import Recorder
-from tests.run.processes import Process, command
-from tests.run.small_runs import (
+from tests.support.processes import Process, command
+from tests.support.runs import (
     FAULTY,
     PYTHON,
     RECURRENT,
-    TINY,
-    UPDATE,
     assert_same_run,
-    contents,
     equal,
     events,
     logged,
     newest,
     resume,
-    rows,
     saved,
-    steps,
-    tiny,
     train,
-    trained,
 )
+from tests.support.stored import contents, rows
+from tests.support.trainers import TINY, UPDATE, steps, tiny, trained
 
 EVERY_UPDATE = "checkpoint.every_seconds=0"
 
@@ -133,7 +128,7 @@ def killed_in(place, moment, words):
 
 
 def test_a_run_killed_at_twenty_random_moments_ends_as_if_it_never_was():
-    method = "callbacks.bonus.id=tests.run.methods:Bonus"  # with a network and a random stream
+    method = "callbacks.bonus.id=tests.support.methods:Bonus"  # with a network and a random stream
     untaped = "cpu_tapes=false"  # or most moments would fall into the recording of tapes
     words, rng = (*TINY, *RECURRENT, EVERY_UPDATE, untaped, method, steps(30)), random.Random(0)
     sample = Process(killed_in, "main", -1, (*words, steps(2), "run_dir=sample")).wait()

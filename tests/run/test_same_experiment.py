@@ -13,17 +13,10 @@ from mappo import Config, MappoWarning, Trainer, UsageError
 from mappo.cli import main
 from mappo.run.trust import allow_model
 from mappo_envs import Recall
-from tests.run.processes import Process
-from tests.run.small_runs import (
-    TINY,
-    UPDATE,
-    assert_same_run,
-    contents,
-    newest,
-    resume,
-    steps,
-    trained,
-)
+from tests.support.processes import Process
+from tests.support.runs import assert_same_run, newest, resume
+from tests.support.stored import contents
+from tests.support.trainers import TINY, UPDATE, steps, trained
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 OWN = ("ppo.lr=0.02", "ppo.gamma=0.5", "model.activation=tanh", f"schedule_steps={4 * UPDATE}")

@@ -17,7 +17,9 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_g
 from mappo import Config, MappoWarning, Trainer
 from mappo.run.checkpoints import Counters
 from mappo.run.metrics import MetricsLog
-from tests.run.small_runs import UPDATE, events, logged, resume, rows, steps, trained
+from tests.support.runs import events, logged, resume
+from tests.support.stored import rows
+from tests.support.trainers import UPDATE, steps, trained
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 

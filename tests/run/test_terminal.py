@@ -21,9 +21,10 @@ from mappo import Trainer
 from mappo.cli import main
 from mappo.run import checkpoints
 from mappo.system import signals
-from tests.run.processes import PATIENCE, Process
-from tests.run.small_runs import FAULTY, PYTHON, TINY, saved, tiny, trained
 from tests.studies.test_sweep import SWEEP, TASK, until
+from tests.support.processes import PATIENCE, Process
+from tests.support.runs import FAULTY, PYTHON, saved
+from tests.support.trainers import TINY, tiny, trained
 
 NOTICES = [signal.SIGHUP, signal.SIGUSR1]
 COLUMNS = 120

@@ -10,8 +10,9 @@ import pytest
 from mappo import Config, MappoWarning, Trainer, UsageError
 from mappo.cli import main
 from mappo.run.files import pack, unpack
-from tests.run.small_runs import FAULTY, resume, steps, tiny, trained
 from tests.run.test_resume import Encoder
+from tests.support.runs import FAULTY, resume
+from tests.support.trainers import steps, tiny, trained
 
 MARKING = "from pathlib import Path\nPath('imported').touch()\n"
 

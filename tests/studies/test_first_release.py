@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from mappo.cli import main
-from tests.run.small_runs import contents
 from tests.studies.written_runs import results
+from tests.support.stored import contents
 
 NAME = "spread-sweep-66a19535"
 COMMAND = (

@@ -12,7 +12,7 @@ import pytest
 from mappo import Config, Trainer
 from mappo.cli import main
 from mappo.studies.sweep import claimed, plan_sweep
-from tests.run.processes import Process
+from tests.support.processes import Process
 from tests.support.stored import contents
 
 TINY = (

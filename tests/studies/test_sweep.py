@@ -11,7 +11,7 @@ import pytest
 
 from mappo.cli import main
 from mappo.run import checkpoints
-from tests.run.processes import PATIENCE, Process
+from tests.support.processes import PATIENCE, Process
 
 TASK = """
 import os, time

@@ -11,9 +11,10 @@ from mappo import Config, MappoWarning, Trainer
 from mappo.cli import main
 from mappo.studies import curves
 from mappo_envs.spread import Spread
-from tests.run.methods import HERE, Bonus
-from tests.run.small_runs import TINY, UPDATE, logged, resume, steps, trained
 from tests.studies.written_runs import results
+from tests.support.methods import HERE, Bonus
+from tests.support.runs import logged, resume
+from tests.support.trainers import TINY, UPDATE, steps, trained
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ import torch
 
 import mappo
 from mappo.cli import main
-from tests.algorithm.training import default_trainer, run, weights
-from tests.run.processes import Process
+from tests.support.processes import Process
+from tests.support.trainers import default_trainer
+from tests.support.updates import run, weights
 
 
 def test_trainers_built_in_threads_with_one_seed_agree():

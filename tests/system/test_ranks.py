@@ -21,25 +21,22 @@ from mappo.system.ranks import Ranks, carrier, rank_gpu
 from mappo.training.build import build_parts
 from mappo.training.loop import Loop
 from mappo.trees import tree_map
-from tests.algorithm.training import default_trainer
 from tests.replay.test_graphs import untimed
-from tests.run.methods import HERE
-from tests.run.processes import PATIENCE, Process
-from tests.run.run_envs import Mortal
-from tests.run.small_runs import (
+from tests.support.methods import HERE
+from tests.support.processes import PATIENCE, Process
+from tests.support.run_envs import Mortal
+from tests.support.runs import (
     FAULTY,
     RECURRENT,
-    TINY,
     assert_same_run,
     equal,
     logged,
     newest,
     resume,
-    rows,
     saved,
-    steps,
-    tiny,
 )
+from tests.support.stored import rows
+from tests.support.trainers import TINY, default_trainer, steps, tiny
 
 ROOT = Path(__file__).parents[2]
 HALVED = (*TINY, "rollout.envs=2")  # so that two ranks take the steps of one tiny update

@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import mappo
-from tests.run.small_runs import assert_same_run, steps, trained
+from tests.support.runs import assert_same_run
+from tests.support.trainers import steps, trained
 
 
 def mlp(trainer):

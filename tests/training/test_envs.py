@@ -14,11 +14,13 @@ from mappo import Trainer
 from mappo.errors import MappoWarning, RunError, UsageError
 from mappo.training import env_history
 from mappo_envs.navigation import Navigation
-from tests.adapters.small_envs import Counting
-from tests.replay.capture import TapeRecorder
-from tests.run.small_runs import assert_same_run, rows, steps, tiny
+from tests.support.capture import TapeRecorder
+from tests.support.runs import assert_same_run
+from tests.support.small_envs import Counting
+from tests.support.stored import rows
+from tests.support.trainers import steps, tiny
 
-SIMULATOR = ("env.id=tests.adapters.simulators:Simulator", "rollout.workers=0")
+SIMULATOR = ("env.id=tests.support.simulators:Simulator", "rollout.workers=0")
 
 pytestmark = [
     pytest.mark.filterwarnings("error::mappo.errors.MappoWarning"),

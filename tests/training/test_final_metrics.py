@@ -12,11 +12,12 @@ from gymnasium.spaces import Discrete
 from mappo import MappoWarning, Trainer, evaluate
 from mappo.cli import main
 from scripts.benchmarks.launches import Launches
-from tests.adapters import small_envs as envs
-from tests.algorithm.training import run, small_trainer
-from tests.inference.games import lively_policy
 from tests.inference.test_evaluation import GROUP, Staggered
-from tests.run.small_runs import rows, steps, trained
+from tests.support import small_envs as envs
+from tests.support.games import lively_policy
+from tests.support.stored import rows
+from tests.support.trainers import small_trainer, steps, trained
+from tests.support.updates import run
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 WON = {"env.metrics": ["battle_won"], "rollout.length": 10, "rollout.envs": 2}

@@ -11,7 +11,8 @@ from mappo import Config, Policy, Trainer, UsageError
 from mappo.cli import main
 from mappo.models.networks import OwnModels
 from mappo.training.build import build_parts
-from tests.run.small_runs import assert_same_run, steps, tiny, trained
+from tests.support.runs import assert_same_run
+from tests.support.trainers import steps, tiny, trained
 
 TAG, HERE = "env.id=mappo/tag", __name__  # three of `adversary`, and one `agent`
 OWN = [f"per_group.agent.model.{x}" for x in ("hidden=[5,6]", "memory=gru", "memory_size=7")]

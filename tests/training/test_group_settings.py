@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import mappo
-from tests.algorithm.small_tasks import Churn
-from tests.algorithm.training import run, small_trainer, weights
-from tests.run.small_runs import equal, newest, steps, tiny, trained
+from tests.support.runs import equal, newest
+from tests.support.small_tasks import Churn
+from tests.support.trainers import small_trainer, steps, tiny, trained
+from tests.support.updates import run, weights
 
 TAG, A, B = "env.id=mappo/tag", "networks/players.adversary.", "networks/players.agent."
 

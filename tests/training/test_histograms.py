@@ -12,9 +12,10 @@ from mappo import Callback, Trainer
 from mappo.studies.experiments import arrange
 from mappo.studies.runs import read_run
 from mappo.training.histograms import histogram
-from tests.replay.capture import TapeRecorder
-from tests.run.run_envs import Mortal
-from tests.run.small_runs import PYTHON, UPDATE, assert_same_run, resume, steps, tiny, trained
+from tests.support.capture import TapeRecorder
+from tests.support.run_envs import Mortal
+from tests.support.runs import PYTHON, assert_same_run, resume
+from tests.support.trainers import UPDATE, steps, tiny, trained
 
 ON = "histograms=true"
 

@@ -18,10 +18,11 @@ from mappo.training.build import build_parts
 from mappo.training.memory_estimate import size_text
 from mappo.trees import tree_items
 from scripts import memory
-from tests.algorithm.small_tasks import Churn, Task, group, numbers
-from tests.algorithm.training import default_trainer, run, small_trainer
-from tests.models.wide_tasks import Words
-from tests.run.processes import Process
+from tests.support.processes import Process
+from tests.support.small_tasks import Churn, Task, group, numbers
+from tests.support.trainers import default_trainer, small_trainer
+from tests.support.updates import run
+from tests.support.wide_tasks import Words
 
 SPREAD, GIB = "env.id=mappo/spread", 1 << 30
 

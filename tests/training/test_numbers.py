@@ -10,9 +10,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import mappo
 from mappo import EnvSpec
-from tests.adapters.small_envs import Breaking, Counting
-from tests.algorithm.small_tasks import Clock, Constant, Task, group, numbers
-from tests.algorithm.training import collect, run, small_trainer, weights
+from tests.support.small_envs import Breaking, Counting
+from tests.support.small_tasks import Clock, Constant, Task, group, numbers
+from tests.support.trainers import small_trainer
+from tests.support.updates import collect, run, weights
 
 
 def finite(history):

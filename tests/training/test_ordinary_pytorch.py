@@ -14,7 +14,8 @@ from mappo.algorithm.learner import Learner
 from mappo.algorithm.optimizer import Optimizer
 from mappo.algorithm.passes import ActorLearner
 from mappo.models.actor import Actor
-from tests.algorithm.training import default_trainer, run, weights
+from tests.support.trainers import default_trainer
+from tests.support.updates import run, weights
 
 QUICK = {"threads": 1, "rollout.envs": 8, "ppo.minibatches": 1}
 

@@ -15,8 +15,9 @@ from examples.recurrent_actor import Rememberer
 from examples.shared_actor import Reach, Walker, final_distance
 from mappo.spaces import leaves
 from mappo.trees import tree_get, tree_items, tree_map
-from tests.algorithm.small_tasks import Clock, Match
-from tests.algorithm.training import FROZEN, StandIn, collect, run, small_trainer
+from tests.support.small_tasks import Clock, Match
+from tests.support.trainers import FROZEN, small_trainer
+from tests.support.updates import StandIn, collect, run
 
 
 def test_spaces_keyed_by_agent_make_one_group_that_learns_to_reach_its_targets():

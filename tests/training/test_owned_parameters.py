@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import mappo
-from tests.algorithm.small_tasks import Churn, Match
-from tests.algorithm.training import default_trainer, small_trainer, weights
-from tests.run.small_runs import RECURRENT, assert_same_run, newest, steps, tiny, trained
+from tests.support.runs import RECURRENT, assert_same_run, newest
+from tests.support.small_tasks import Churn, Match
+from tests.support.trainers import default_trainer, small_trainer, steps, tiny, trained
+from tests.support.updates import weights
 
 
 class NameTheCue(mappo.Callback):

@@ -10,9 +10,9 @@ import torch
 from mappo import Config, Trainer, UsageError
 from mappo.inference.eval_config import for_evaluation
 from mappo.training.periodic_evaluation import PeriodicEvaluation
-from tests.algorithm.training import small_trainer, weights
-from tests.inference.games import HERE, Counting
-from tests.run.small_runs import tiny
+from tests.support.games import HERE, Counting
+from tests.support.trainers import small_trainer, tiny
+from tests.support.updates import weights
 
 EVERY = ("eval.every_steps=1", "eval.episodes=3", "eval.sample=true")
 

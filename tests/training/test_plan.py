@@ -7,9 +7,10 @@ import mappo
 from mappo.models.networks import OwnModels
 from mappo.training.build import build_parts
 from mappo.trees import tree_items
-from tests.adapters.small_envs import Echo
-from tests.algorithm.small_tasks import Churn, Match
-from tests.algorithm.training import StandIn, small_trainer
+from tests.support.small_envs import Echo
+from tests.support.small_tasks import Churn, Match
+from tests.support.trainers import small_trainer
+from tests.support.updates import StandIn
 
 
 def plan(env, *words):

@@ -12,9 +12,9 @@ from torch import nn
 import mappo
 from mappo import EnvSpec
 from mappo.cli import main
-from tests.adapters.playing import opened, play
-from tests.algorithm.small_tasks import Task, group, numbers
-from tests.algorithm.training import run
+from tests.support.playing import opened, play
+from tests.support.small_tasks import Task, group, numbers
+from tests.support.updates import run
 
 LARGEST = torch.finfo(torch.float32).max
 SMALL = {"seed": 0, "device": "cpu", "threads": 1, "cpu_tapes": False, "rollout.workers": 0}

@@ -8,17 +8,9 @@ import torch
 
 from mappo import Callback, Config, Trainer
 from mappo.cli import main
-from tests.adapters.small_envs import Counting
-from tests.run.small_runs import (
-    PYTHON,
-    RECURRENT,
-    assert_same_run,
-    equal,
-    newest,
-    tiny,
-    train,
-    trained,
-)
+from tests.support.runs import PYTHON, RECURRENT, assert_same_run, equal, newest, train
+from tests.support.small_envs import Counting
+from tests.support.trainers import tiny, trained
 
 
 @pytest.mark.parametrize("env", [(), PYTHON], ids=["tensor task", "python"])

@@ -8,17 +8,9 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import mappo
-from tests.adapters.small_envs import Counting, Duel, Dying, GuessTheNumber, Scheduled
-from tests.algorithm.training import (
-    FROZEN,
-    RAW,
-    Passes,
-    StandIn,
-    collect,
-    final,
-    run,
-    small_trainer,
-)
+from tests.support.small_envs import Counting, Duel, Dying, GuessTheNumber, Scheduled
+from tests.support.trainers import FROZEN, RAW, small_trainer
+from tests.support.updates import Passes, StandIn, collect, final, run
 
 
 def advantages(env, length, *keys):

@@ -4,17 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.algorithm.small_tasks import Clock, Constant, Secret, Stamped
-from tests.algorithm.training import (
-    FROZEN,
-    RAW,
-    Passes,
-    StandIn,
-    collect,
-    final,
-    run,
-    small_trainer,
-)
+from tests.support.small_tasks import Clock, Constant, Secret, Stamped
+from tests.support.trainers import FROZEN, RAW, small_trainer
+from tests.support.updates import Passes, StandIn, collect, final, run
 
 SIZES = {
     "rollout.length": 13,

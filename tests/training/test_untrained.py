@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import mappo
-from tests.algorithm.small_tasks import Match
-from tests.algorithm.training import small_trainer
+from tests.support.small_tasks import Match
+from tests.support.trainers import small_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.MappoWarning")
 

@@ -5,8 +5,9 @@ import torch
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from tests.algorithm.small_tasks import Churn
-from tests.algorithm.training import FROZEN, Passes, copied, small_trainer
+from tests.support.small_tasks import Churn
+from tests.support.trainers import FROZEN, small_trainer
+from tests.support.updates import Passes, copied
 
 CRITICS = [
     {"critic.input": "state"},

@@ -6,7 +6,8 @@ from torch import nn
 
 from mappo import Callback, MappoWarning, Policy, Slots, Trainer, UsageError
 from mappo.cli import main
-from tests.run.small_runs import equal, newest, steps, tiny, trained
+from tests.support.runs import equal, newest
+from tests.support.trainers import steps, tiny, trained
 
 NAVIGATION = ("env.id=mappo/navigation", "model.head_gain=1")
 pytestmark = pytest.mark.filterwarnings("ignore:.*critic starts afresh")

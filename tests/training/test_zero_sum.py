@@ -5,8 +5,8 @@ import pytest
 import mappo
 from mappo.cli.summary import overview
 from mappo.spec import cancel_out
-from tests.algorithm.training import default_trainer
-from tests.training.games import Duel
+from tests.support.contests import Duel
+from tests.support.trainers import default_trainer
 
 
 class Declared(Duel):

@@ -7,7 +7,7 @@ from mpe2.simple_spread.simple_spread import raw_env
 from pettingzoo.utils.conversions import aec_to_parallel
 
 from mappo.adapters.apis.converted import cut_idle_work
-from tests.adapters.playing import source_of
+from tests.support.playing import source_of
 
 MPE = [name for name in pettingzoo.parallel_registry if name.startswith("mpe/")]
 CASES = [

@@ -7,9 +7,9 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from mappo.errors import MappoWarning, UsageError
-from tests.adapters import small_envs as envs
-from tests.adapters.playing import row, run, source_of
-from tests.adapters.small_envs import NUMBER, number
+from tests.support import small_envs as envs
+from tests.support.playing import row, run, source_of
+from tests.support.small_envs import NUMBER, number
 
 T, F = True, False
 

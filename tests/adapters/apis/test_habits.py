@@ -6,10 +6,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import mappo
 from mappo.errors import MappoWarning, UsageError
-from tests.adapters.apis.habits import LENGTH, Crew, Quiz, Shifts, Wages, box, logged, returned
-from tests.adapters.playing import opened, play, row, run, source_of
-from tests.adapters.small_envs import NUMBER, Duel, number
-from tests.algorithm.training import FROZEN, small_trainer
+from tests.support.habits import LENGTH, Crew, Quiz, Shifts, Wages, box, logged, returned
+from tests.support.playing import opened, play, row, run, source_of
+from tests.support.small_envs import NUMBER, Duel, number
+from tests.support.trainers import FROZEN, small_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 

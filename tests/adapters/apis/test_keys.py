@@ -6,10 +6,10 @@ from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Text, T
 
 from mappo import Policy
 from mappo.errors import MappoWarning, UsageError
-from tests.adapters.apis.habits import LENGTH, Crew, Quiz, Wages, box, returned
-from tests.adapters.playing import row, run, source_of
-from tests.adapters.small_envs import NUMBER, Duel, number
-from tests.algorithm.training import small_trainer
+from tests.support.habits import LENGTH, Crew, Quiz, Wages, box, returned
+from tests.support.playing import row, run, source_of
+from tests.support.small_envs import NUMBER, Duel, number
+from tests.support.trainers import small_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 

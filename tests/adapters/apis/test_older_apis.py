@@ -7,9 +7,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from mappo.adapters.old_gym import as_gymnasium
 from mappo.errors import UsageError
-from tests.adapters.apis.habits import Crew, Wages, box, returned
-from tests.adapters.playing import opened, row, run, source_of
-from tests.algorithm.training import FROZEN, small_trainer
+from tests.support.habits import Crew, Wages, box, returned
+from tests.support.playing import opened, row, run, source_of
+from tests.support.trainers import FROZEN, small_trainer
 
 T, F = True, False
 LIMIT = 6
@@ -302,9 +302,7 @@ def test_an_id_in_the_old_registry_returns_what_its_own_make_does(gym, monkeypat
 def test_a_submodule_that_its_package_does_not_import_is_found(tmp_path):
     (package := tmp_path / "lazy_games").mkdir()
     (package / "__init__.py").touch()
-    (package / "quiz_v0.py").write_text(
-        "from tests.adapters.apis.habits import Quiz as parallel_env"
-    )
+    (package / "quiz_v0.py").write_text("from tests.support.habits import Quiz as parallel_env")
     assert source_of("lazy_games:quiz_v0").api == "PettingZoo parallel"
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from mappo.adapters.apis.open_spiel import OpenSpielGame, game_names, load_game
 from mappo.errors import UsageError
-from tests.adapters.playing import check_masks, opened, play, same, source_of
-from tests.algorithm.training import default_trainer
+from tests.support.playing import check_masks, opened, play, same, source_of
+from tests.support.trainers import default_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 

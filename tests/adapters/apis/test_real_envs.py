@@ -12,8 +12,8 @@ import torch
 from mappo.adapters.native import native_values
 from mappo.adapters.vector.shard import env_seed
 from mappo.trees import tree_map
-from tests.adapters import small_envs
-from tests.adapters.playing import check_masks, opened, play, row, run, source_of
+from tests.support import small_envs
+from tests.support.playing import check_masks, opened, play, row, run, source_of
 
 MPE = [name for name in pettingzoo.parallel_registry if name.startswith("mpe/")]
 assert len(MPE) == len(mpe2.mpe_environments)

@@ -13,9 +13,9 @@ from mappo.adapters.batched.protocol_checks import ProtocolChecker
 from mappo.errors import UsageError
 from mappo.system.imports import load_object
 from mappo.trees import tree_map
-from tests.adapters.playing import source_of
-from tests.algorithm.training import default_trainer
-from tests.run.small_runs import assert_same_run, steps, tiny, trained
+from tests.support.playing import source_of
+from tests.support.runs import assert_same_run
+from tests.support.trainers import default_trainer, steps, tiny, trained
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from mappo.errors import RunError, UsageError
 from mappo.spec import EnvSpec, GroupSpec
-from tests.adapters.playing import check_masks, opened, play, row, run, same, source_of
+from tests.support.playing import check_masks, opened, play, row, run, same, source_of
 
 
 @pytest.fixture(scope="module")

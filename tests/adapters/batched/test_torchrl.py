@@ -10,8 +10,8 @@ from mappo.adapters.batched.torchrl.entries import Entries
 from mappo.errors import UsageError
 from mappo.system.imports import load_object
 from mappo.trees import tree_map
-from tests.adapters.playing import opened, play, same, source_of
-from tests.algorithm.training import default_trainer
+from tests.support.playing import opened, play, same, source_of
+from tests.support.trainers import default_trainer
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 

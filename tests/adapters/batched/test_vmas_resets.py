@@ -8,8 +8,8 @@ import torch
 from mappo.adapters.batched.vmas_state import WorldState
 from mappo.errors import MappoWarning
 from mappo.trees import tree_map
-from tests.adapters.playing import opened, play, same, source_of
-from tests.algorithm.training import small_trainer
+from tests.support.playing import opened, play, same, source_of
+from tests.support.trainers import small_trainer
 
 ENVS = 12
 HALF = torch.arange(ENVS) % 2 == 0

@@ -8,8 +8,8 @@ from pettingzoo.test.example_envs import generated_agents_parallel_v0
 
 from mappo.errors import MappoWarning, RunError, UsageError
 from mappo.spaces import flatten
-from tests.adapters import small_envs as envs
-from tests.adapters.playing import opened, play, row, run, source_of
+from tests.support import small_envs as envs
+from tests.support.playing import opened, play, row, run, source_of
 
 T, F = True, False
 

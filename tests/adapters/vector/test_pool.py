@@ -16,8 +16,8 @@ import pytest
 
 from mappo.adapters.sources import python as source_module
 from mappo.errors import RunError, UsageError
-from tests.adapters import small_envs as envs
-from tests.adapters.playing import opened, play, row, run, same, source_of
+from tests.support import small_envs as envs
+from tests.support.playing import opened, play, row, run, same, source_of
 
 ROOT = Path(__file__).parents[3]
 
@@ -108,7 +108,7 @@ def test_workers_leave_signals_to_the_trainer_and_outlive_the_thread_that_starte
 def test_a_factory_from_a_file_reaches_the_workers(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     file = tmp_path / "json.py"  # a name that `import` would find elsewhere
-    file.write_text("from tests.adapters.small_envs import Counting\nclass Mine(Counting): ...\n")
+    file.write_text("from tests.support.small_envs import Counting\nclass Mine(Counting): ...\n")
     assert row(run(f"{file}:Mine", 1, workers=1)[0].outcomes, "reward") == [1, 2]
 
 
@@ -121,8 +121,8 @@ def test_a_factory_that_cannot_travel_stays_in_the_main_process():
 
 
 SCRIPT = """
-from tests.adapters.playing import run
-from tests.adapters.small_envs import Breaking
+from tests.support.playing import run
+from tests.support.small_envs import Breaking
 
 class FromAScript(Breaking): ...
 

@@ -16,11 +16,12 @@ from mappo.adapters.source import open_source
 from mappo.algorithm.advantages import gae
 from mappo.config.keys import EnvConfig
 from mappo.errors import MappoWarning, RunError, UsageError
-from tests.adapters.playing import check_masks, play
-from tests.adapters.simulators import Crashing, Simulator, plan_crashes
-from tests.run.small_runs import RECURRENT, tiny
+from tests.support.playing import check_masks, play
+from tests.support.runs import RECURRENT
+from tests.support.simulators import Crashing, Simulator, plan_crashes
+from tests.support.trainers import tiny
 
-CRASHING = "env.id=tests.adapters.simulators:Crashing"
+CRASHING = "env.id=tests.support.simulators:Crashing"
 
 
 def opened(workers, env=Crashing, **keys):

@@ -11,8 +11,8 @@ from mappo.adapters.wrappers import EmptySlotRewards, TerminalTimeLimits, regrou
 from mappo.errors import MappoWarning, RunError, UsageError
 from mappo.groups import assign_groups
 from mappo_envs.speaker_listener import SpeakerListener
-from tests.adapters import small_envs as envs
-from tests.adapters.playing import opened, play, run, source_of
+from tests.support import small_envs as envs
+from tests.support.playing import opened, play, run, source_of
 
 COST = {"signals": ["cost"]}
 

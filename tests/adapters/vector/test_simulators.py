@@ -13,12 +13,12 @@ import mappo
 from mappo.adapters.vector.indices import take_indices
 from mappo.errors import MappoWarning, RunError, UsageError
 from mappo.training.plan import _within_processes
-from tests.adapters import simulators
-from tests.adapters.playing import opened, play, source_of
-from tests.adapters.simulators import plan_crashes
-from tests.run.small_runs import steps, tiny, trained
+from tests.support import simulators
+from tests.support.playing import opened, play, source_of
+from tests.support.simulators import plan_crashes
+from tests.support.trainers import steps, tiny, trained
 
-SIMULATORS = "env.id=tests.adapters.simulators"
+SIMULATORS = "env.id=tests.support.simulators"
 EXCLUSIVE = f"{SIMULATORS}:Exclusive"
 EVALUATED = ("eval.every_steps=1", "eval.episodes=3")
 
@@ -52,7 +52,7 @@ def test_ranks_never_share_an_index():
 
 
 def test_a_constructor_may_ask_for_its_indices_by_name():
-    from tests.adapters.small_envs import Counting
+    from tests.support.small_envs import Counting
 
     def make(vector_index, worker_index):
         given.append((worker_index, vector_index))

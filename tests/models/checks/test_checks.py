@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import mappo
-from tests.adapters.small_envs import Reach
-from tests.algorithm.small_tasks import Churn, Match
-from tests.algorithm.training import run, small_trainer, weights
+from tests.support.small_envs import Reach
+from tests.support.small_tasks import Churn, Match
+from tests.support.trainers import small_trainer
+from tests.support.updates import run, weights
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import mappo
-from tests.algorithm.training import run, small_trainer
+from tests.support.trainers import small_trainer
+from tests.support.updates import run
 
 
 class Plain(nn.Module):

@@ -8,10 +8,10 @@ from PIL import Image
 from mappo import Policy, evaluate
 from mappo.cli import main
 from mappo.inference.match import Match
-from tests.inference.games import HERE as MODELS
-from tests.inference.games import lively_policy, train
 from tests.inference.test_evaluation import Staggered
 from tests.studies.tournament.games import HERE, Numbers
+from tests.support.games import HERE as MODELS
+from tests.support.games import lively_policy, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:All .* episodes so far lasted one step")
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import mappo
 
-HERE = "tests.run.methods"
+HERE = "tests.support.methods"
 
 
 class Bonus(mappo.Callback):

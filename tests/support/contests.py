@@ -4,7 +4,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 from mappo import EnvSpec
-from tests.algorithm.small_tasks import Task, group
+from tests.support.small_tasks import Task, group
 
 
 class Duel(Task):

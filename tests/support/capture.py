@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.algorithm.training import run, weights
+from tests.support.updates import run, weights
 
 aten = torch.ops.aten
 # What reads a value back, copies one from the host, or has a shape that depends on values.

@@ -5,8 +5,8 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Tuple
 from pettingzoo import ParallelEnv
 
-from tests.adapters.small_envs import NUMBER, MultiAgentEnv, number
-from tests.algorithm.training import FROZEN, small_trainer
+from tests.support.small_envs import NUMBER, MultiAgentEnv, number
+from tests.support.trainers import FROZEN, small_trainer
 
 LENGTH = 4
 

@@ -12,7 +12,7 @@ from mappo.models.checks.shapes import random_tree
 from mappo.models.networks import OwnModels, build_policy
 from mappo.spaces import flat_width, flatten
 
-HERE = "tests.inference.games"
+HERE = "tests.support.games"
 TINY = ("rollout.envs=2", "rollout.length=8", "rollout.workers=0", "steps=16", "seed=0")
 TINY += ("ppo.epochs=1", "ppo.minibatches=1", "model.hidden=[8]", "device=cpu")
 

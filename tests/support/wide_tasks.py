@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from mappo import EnvSpec, Outcome, TimeStep
-from tests.algorithm.small_tasks import Task, group
+from tests.support.small_tasks import Task, group
 
 
 class Words(Task):
