@@ -117,7 +117,9 @@ def _closing(trainer: "Trainer", steps_before: int) -> str:
     if counters.env_steps == steps_before:
         done = f"This run already has its {counters.env_steps:,} steps."
     mappo, config = program("mappo"), trainer.config
-    sample = " --sample" if config.league.past or config.ppo.magnet or config.eval.sample else ""
+    sample = (
+        " --sample" if config.league.past or config.ppo.magnet or config.eval.sample is True else ""
+    )
     rated = [(f"{mappo} tournament {run} random --pool", "# rate it and its snapshots")]
     commands = [
         (f"{mappo} eval {run}{sample}", "# score the policy; --video out.gif shows it"),

@@ -304,7 +304,11 @@ class EvalConfig(Section):
     episodes: Annotated[int, Field(ge=1, le=MOST_EPISODES), NUMBER] = key(
         32, "Whole episodes per evaluation"
     )
-    sample: Flag = key(False, "Sample actions instead of playing greedily", SCORING)
+    sample: Flag | Auto = key(
+        "auto",
+        "Whether the policy samples or plays greedily; auto measures which is better",
+        SCORING,
+    )
     video: Flag = key(False, "Put one episode of each evaluation in TensorBoard")
     env: EvalEnvConfig = Field(default_factory=EvalEnvConfig)
 
