@@ -23,6 +23,7 @@ from mappo.padding import with_capacity
 from mappo.run import policy_file
 from mappo.run.atomic import write_atomically, writing
 from mappo.run.files import pack
+from mappo.run.policy_file import MODES, Mode
 from mappo.spaces import choices, leaves, nest
 from mappo.spec import AgentID, GroupSpec, Slots
 from mappo.trees import Tree, tree_get, tree_items, tree_map
@@ -41,8 +42,11 @@ class Policy:
     device: torch.device
     """The device on which it computes."""
 
-    def __init__(self, policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> None:
+    def __init__(
+        self, policies: Mapping[str, GroupPolicy], code: Mapping[str, str], mode: Mode = "greedy"
+    ) -> None:
         """Use `Policy.load` or `Trainer.policy`."""
+        self.mode = mode
         self.modules = {name: policy.eval() for name, policy in policies.items()}
         for policy in policies.values():
             policy.autocast = False
@@ -56,6 +60,17 @@ class Policy:
         self._generator.seed()
         self._states: dict[AgentID, ActorState] = {}  # of `act`, each [1, 1, ...]
         self._batch_states: dict[str, ActorState] = {}  # of `act_batch`
+
+    @property
+    def mode(self) -> Mode:
+        """`"sampled"` or `"greedy"`: how it plays unless told otherwise. You may set it."""
+        return self._mode
+
+    @mode.setter
+    def mode(self, mode: Mode) -> None:
+        if mode not in MODES:
+            raise UsageError(f"A policy's mode is 'sampled' or 'greedy', not {mode!r}.")
+        self._mode = mode
 
     @classmethod
     def load(
@@ -77,13 +92,13 @@ class Policy:
         with the new `modules` before the weights are loaded, and makes the same changes.
         """
         own = OwnModels(encoder, actor)
-        policies, code = policy_file.build(policy_file.read(path), own, trust, prepare)
-        return cls({name: move_policy(policy, device) for name, policy in policies.items()}, code)
+        policies, code, mode = policy_file.build(policy_file.read(path), own, trust, prepare)
+        return cls({name: move_policy(x, device) for name, x in policies.items()}, code, mode)
 
     def to(self, device: str | torch.device) -> "Policy":
         """A copy on that device, with no memory yet."""
         modules = {name: move_policy(copied(x), device) for name, x in self.modules.items()}
-        return Policy(modules, self._code)
+        return Policy(modules, self._code, self.mode)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one file: at `path` if that ends in `.safetensors`, or else in that folder."""
@@ -91,7 +106,7 @@ class Policy:
         file = file if file.suffix == ".safetensors" else file / policy_file.POLICY
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
-        document = {"policy": policy_file.describe(self.modules, self._code)}
+        document = {"policy": policy_file.describe(self.modules, self._code, self.mode)}
         write_atomically(file, pack(document, policy_file.weights(self.modules)))
         return file
 
@@ -112,15 +127,15 @@ class Policy:
         self,
         observations: Mapping[Any, Any],
         infos: Mapping[Any, Any] | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         rewards: Mapping[Any, float] | None = None,
     ) -> dict[Any, Any]:
         """`{agent: action}` for the agents given, in the environment's own types.
 
-        It takes the likeliest actions, or samples if `deterministic` is false. `infos` is read for
-        action masks. `rewards` holds each agent's reward since it last acted, and is needed only
-        by a policy that was trained with `model.previous_reward`.
+        It plays in its `mode`, unless `deterministic` asks for the likeliest actions (true) or for
+        samples (false). `infos` is read for action masks. `rewards` holds each agent's reward since
+        it last acted, and is needed only by a policy that was trained with `model.previous_reward`.
         """
         if not isinstance(observations, Mapping):
             raise UsageError(
@@ -146,7 +161,7 @@ class Policy:
             choice = mapping.step(
                 Slots.everyone(tree, new, mask),
                 self._state(mapping, agents, rewards),
-                None if deterministic else self._generator,
+                self._draws(deterministic),
             )
             states |= {agent: _of_agent(choice.state, i) for i, agent in enumerate(agents)}
             chosen = native_values(group.action_space, tree_map(lambda x: x[0], choice.action))
@@ -160,7 +175,7 @@ class Policy:
     def act_batch(
         self,
         observations: Mapping[str, Tree | Slots],
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         rewards: Mapping[str, Tensor] | None = None,
     ) -> dict[str, Tree]:
@@ -184,9 +199,7 @@ class Policy:
                 if state.previous_reward is not None:
                     reward = move_input(_required(rewards)[name], self.device, torch.float32)
                     state = state.add_reward(reward)
-            choice = self.modules[name].step(
-                slots, state, None if deterministic else self._generator
-            )
+            choice = self.modules[name].step(slots, state, self._draws(deterministic))
             actions[name] = tree_map(partial(move_action, device=parts[0].device), choice.action)
             self._batch_states[name] = choice.state
         return actions
@@ -210,6 +223,10 @@ class Policy:
             f"{self._difference(closest, group)}. Use an environment with the same spaces, "
             f"or name another player, as in fixed.{group.agents[0]}=random."
         )
+
+    def _draws(self, deterministic: bool | None) -> torch.Generator | None:
+        greedy = self.mode == "greedy" if deterministic is None else deterministic
+        return None if greedy else self._generator
 
     def _takes_any_capacity(self, name: str) -> bool:
         """Our encoders do not mind how long a list is. The user's may count on its capacity."""

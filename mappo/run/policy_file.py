@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from torch import Tensor
 
@@ -32,6 +32,8 @@ BUILT_IN = ""  # as the name of one group's encoder or actor
 MOST_ENTRIES = 1 << 27  # in all spaces together; an 8K image has three quarters of that
 _SPACES = ("observation_space", "action_space")
 Prepare = Callable[[dict[str, GroupPolicy]], object]
+Mode = Literal["sampled", "greedy"]
+MODES: tuple[Mode, ...] = get_args(Mode)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class SavedPolicy:
     @property
     def checksum(self) -> str:
         return checksum("", self.tensors)
+
+    @property
+    def mode(self) -> Mode:
+        mode: Mode = self.description.get("mode", "greedy")
+        if mode not in MODES:
+            raise DamagedFile(f"{self.file} does not describe a policy (its mode is {mode!r:.40}).")
+        return mode
 
 
 def run_around(path: Path) -> Path | None:
@@ -65,7 +74,9 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return found / POLICY if found.is_dir() else found
 
 
-def describe(policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> dict[str, Any]:
+def describe(
+    policies: Mapping[str, GroupPolicy], code: Mapping[str, str], mode: Mode = "greedy"
+) -> dict[str, Any]:
     """`code` names the user's own models: the common ones by role, and a group's by `code_key`."""
     models = {k: x.config.model_dump(exclude={*ROLES, "critic"}) for k, x in policies.items()}
     first = next(iter(models.values()))
@@ -74,6 +85,7 @@ def describe(policies: Mapping[str, GroupPolicy], code: Mapping[str, str]) -> di
         "model": first,
         "group_models": {name: model for name, model in models.items() if model != first},
         "code": dict(code),
+        "mode": mode,
         "changed_layers": {name: _changes(policy) for name, policy in policies.items()},
     }
 
@@ -107,8 +119,8 @@ def read(path: str | os.PathLike[str]) -> SavedPolicy:
 
 def build(
     saved: SavedPolicy, own: OwnModels, trust: bool, prepare: Prepare | None = None
-) -> tuple[dict[str, GroupPolicy], dict[str, str]]:
-    """Each group's policy, and the names of the user's own models among them."""
+) -> tuple[dict[str, GroupPolicy], dict[str, str], Mode]:
+    """Each group's policy, the names of the user's own models among them, and their mode."""
     file, tensors = saved.file, saved.tensors
     groups, configs, code, changed = parse(saved.description, file)
     own = _makers(saved, code, own, trust)
@@ -132,7 +144,7 @@ def build(
                 f"{file}: the weights of group {name!r} do not fit the model. Load it with the "
                 f"model that it was trained with. {str(error).splitlines()[1].strip():.160}"
             ) from None
-    return policies, code
+    return policies, code, saved.mode
 
 
 def _require_changes(policy: GroupPolicy, trained_with: dict[str, str], where: str) -> None:
