@@ -9,7 +9,9 @@ from functools import lru_cache
 from types import CodeType
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_LEAVES_AS_IT_IS = ("get", "keys", "values", "items", "copy", "index", "count")
+# The methods by which a list, a dict, a set or a deque is changed.
+_CHANGING = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "sort"}
+_CHANGING |= {"pop", "popleft", "popitem", "remove", "discard", "clear"}
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class FunctionSource:
     text: str | None  # without comments and layout; None if Python has not kept the source
     content: bytes  # differs wherever the code does
     reads: frozenset[str]  # outer names, with the attributes that are taken of them: `args.size`
-    changes: frozenset[str]  # those that it may change, and `.NAME` for each attribute that it sets
+    changes: frozenset[str]  # the attributes that it sets, and the containers that it changes
 
 
 def function_source(code: CodeType) -> FunctionSource:
@@ -30,7 +32,7 @@ def _function_source(code: CodeType, file: str) -> FunctionSource:
     if node is None:  # as for a script on the standard input
         content = marshal.dumps(code.replace(co_firstlineno=1, co_linetable=b""), 2)
         names = frozenset((*code.co_names, *code.co_freevars))
-        return FunctionSource(None, content, names, names)
+        return FunctionSource(None, content, names, names if names & _CHANGING else frozenset())
     text, nodes = ast.unparse(node), list(ast.walk(node))
     bound = {x.arg for x in nodes if isinstance(x, ast.arg)}
     bound |= {x.id for x in nodes if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
@@ -44,12 +46,11 @@ def _changed(nodes: list[ast.AST]) -> Iterator[str]:
     for node in nodes:
         match node:
             case ast.Attribute(ctx=ast.Store()):
-                yield f".{node.attr}"
+                yield _dotted(node) or f"type(self).{node.attr}"
             case ast.Subscript(ctx=ast.Store() | ast.Del()):
                 yield _container(node)
-            case ast.Call(func=ast.Attribute(value=owner, attr=method)):
-                if method not in _LEAVES_AS_IT_IS:
-                    yield _container(owner)
+            case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in _CHANGING:
+                yield _container(owner)
 
 
 def _container(node: ast.expr) -> str:

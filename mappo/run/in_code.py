@@ -19,7 +19,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mappo.run.function_source import function_source
 from mappo.system.imports import is_own
@@ -102,6 +102,8 @@ class _Reader:
     def call_text(self, part: Any, depth: int) -> str:
         words = [f"{name}={text}" for name, text in self._arguments(part, depth).items()]
         name, inner = name_of(part), _unwrapped(part)
+        if isinstance(part, nn.Module) and any(part.children()):
+            words.append(f"layers={_checksum(repr(part).encode())}")
         if getattr(inner, "__name__", "") == "<lambda>":
             name = _shortened(function_source(inner.__code__).text or name, "lambda")
         return f"{name}({', '.join(words)})" if words else name
@@ -129,18 +131,16 @@ class _Reader:
         if kind in self._visited:
             return
         self._visited.add(kind)
-        own = [each for each in reversed(kind.__mro__) if is_own(each)]
-        members = [getattr(x, "__func__", x) for each in own for x in vars(each).values()]
-        members = [x.fget if isinstance(x, property) else x for x in members]
-        changed = self._read_functions([x for x in members if isinstance(x, FunctionType)], depth)
-        attributes = {name: x for each in own for name, x in vars(each).items()}
-        for name, value in attributes.items():
-            unchanged = not any(x.endswith(f".{name}") for x in changed)
-            if unchanged and name != "incidental" and not name.startswith("_"):
-                self._note(name, value, depth, changed=False)
+        self._read_functions(_methods(kind), depth)
+        changes = _changes(kind)
+        for name, value in _own_members(kind).items():
+            if name != "incidental" and not name.startswith("_"):
+                by_owner = {x.partition(".")[0] for x in changes if x.endswith(f".{name}")}
+                if not by_owner - {"self"}:  # or it is a counter that all instances share
+                    self._note(name, value, depth, changed=bool(by_owner))
 
-    def _read_functions(self, functions: list[FunctionType], depth: int) -> set[str]:
-        """Returns the names that they change. Those hold results or a state, and no settings."""
+    def _read_functions(self, functions: list[FunctionType], depth: int) -> None:
+        """What they change holds results or a state, and no settings."""
         functions = [x for x in map(inspect.unwrap, functions) if isinstance(x, FunctionType)]
         functions = [x for x in functions if is_own(x) and x not in self._visited]
         self._visited.update(functions)
@@ -151,10 +151,10 @@ class _Reader:
             outer = function.__globals__ | _closure(function)
             for dotted in sorted(source.reads):
                 first, *attributes = dotted.split(".")
-                if first in outer and not any(f".{x}" in changed for x in attributes):
+                if first in outer:
                     name, value = _followed(first, outer[first], attributes)
-                    self._note(name, value, depth, changed=name in changed)
-        return changed
+                    if not ("." in name and name in changed):
+                        self._note(name, value, depth, changed=name in changed)
 
     def _note(self, name: str, value: Any, depth: int, changed: bool) -> None:
         if name.startswith("__") or {name, name.rpartition(".")[2]} & self._incidental:
@@ -214,15 +214,39 @@ def _is_record(x: Any) -> bool:
 
 
 def _settings_of(part: Any) -> dict[str, Any]:
-    """A record's fields, or the attributes in which an instance keeps its arguments."""
+    """A record's fields; or an instance's attributes that are arguments, or set from outside."""
     if is_dataclass(part):
         return {x.name: getattr(part, x.name, None) for x in fields(part) if x.init}
     if _is_record(part):
         return vars(part)
+    found, kind = {}, type(part)
     with suppress(TypeError, ValueError):
-        names = [*inspect.signature(type(part).__init__).parameters][1:]
-        return {k: getattr(part, x, None) for k in names for x in (f"_{k}", k) if _has(part, x)}
-    return {}
+        names = [*inspect.signature(kind.__init__).parameters][1:]
+        found = {k: getattr(part, x, None) for k in names for x in (f"_{k}", k) if _has(part, x)}
+    bases = [x for x in kind.__mro__ if not issubclass(KeepsArguments, x)]
+    sources = [function_source(x.__code__) for x in _methods(kind)]
+    # Which attributes other people's classes set, or code with no source, is not known.
+    if all(is_own(x) or KeepsArguments in x.__bases__ for x in bases) and all(
+        x.text for x in sources
+    ):
+        inside = {name.rpartition(".")[2] for name in _changes(kind)}
+        outside = (k for k in getattr(part, "__dict__", ()) if k not in inside and k[0] != "_")
+        found |= {name: getattr(part, name) for name in outside}
+    return found
+
+
+def _own_members(kind: type) -> dict[str, Any]:
+    return {k: x for each in reversed(kind.__mro__) if is_own(each) for k, x in vars(each).items()}
+
+
+def _methods(kind: type) -> list[FunctionType]:
+    members = (x for each in kind.__mro__ if is_own(each) for x in vars(each).values())
+    functions = (x.fget if isinstance(x, property) else getattr(x, "__func__", x) for x in members)
+    return [x for x in functions if isinstance(x, FunctionType)]
+
+
+def _changes(kind: type) -> set[str]:
+    return {name for x in _methods(kind) for name in function_source(x.__code__).changes}
 
 
 def _has(part: Any, name: str) -> bool:

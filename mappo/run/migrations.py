@@ -118,7 +118,9 @@ def _whole_description(policy: dict[str, Any]) -> dict[str, Any]:
     """Earlier formats left out what had its default."""
     defaults = {"mask_key": None, "one_hot_actions": False}
     groups = {name: defaults | group for name, group in policy["groups"].items()}
-    return {"group_models": {}, "changed_layers": {}} | policy | {"groups": groups}
+    return (
+        {"group_models": {}, "changed_layers": {}, "mode": "greedy"} | policy | {"groups": groups}
+    )
 
 
 def _filled_places(tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:

@@ -43,6 +43,10 @@ def find_again(source: str, place: Place, run: Path, key: str) -> Path | None:
     return None
 
 
+def is_same_place_or_content(file: Path, place: Place) -> bool:
+    return file == Path(place["path"]) or checksum(file) == place["sha256"]
+
+
 def doubt(source: str, run: Path, key: str) -> str | None:
     """For a run that did not record its files, as those of formats 1 and 2 did not."""
     here = local_file(source)

@@ -24,6 +24,9 @@ from mappo.system.imports import found_at, found_file, is_dotted_name, loaded_so
 
 OUR_OWN = {"mappo:SmaxActor"}  # what a preset names, and anyone's run may
 _WORDS = r"(?:[\w =,-]|(?<=\d)\.(?=\d))*"  # with no sign of a path or of an import string
+# The packages in which a plain word names a map or a mode. Elsewhere it may be a file to write.
+_WRITE_NO_FILES = {"mpe", "classic", "sisl", "butterfly", "magent", "magent2", "mamujoco", "vmas"}
+_WRITE_NO_FILES |= {"smax", "jaxmarl", "open_spiel", "openspiel"}
 _REGISTERED_ID = re.compile(rf"[\w-]+(/[\w-]+)?(\({_WORDS}\))?")
 
 
@@ -47,14 +50,14 @@ def allow_config(
         foreign.sort(key=lambda key: _is_inert(key, wanted[key], config))
         refuse(run, [f"{key}={wanted[key]!r:.200}" for key in foreign if wanted[key]])
     names = {key: name for key, name in named_code(config).items() if key in wanted}
-    return _with_files(run, names, warn)
+    return _with_files(run, names, config.trust, warn)
 
 
 def allow_model(run: Path | None, key: str, name: str, trust: bool) -> AbstractContextManager[None]:
     """A block that imports the model that a policy names. `run` is the one that it lies in."""
     if not (trust or name in OUR_OWN or (run and _claim("model", name) in _signed_claims(run))):
         refuse(run or "This file", [f"{key}={name!r}"])
-    return _with_files(run, {key: name}, warn=True)
+    return _with_files(run, {key: name}, trust, warn=True)
 
 
 def refuse(where: Path | str, chosen: list[str]) -> None:
@@ -110,8 +113,10 @@ def _is_inert(key: str, value: Any, config: Config) -> bool:
     if not value:
         return True
     if _is_argument(key):
-        ours = (config.env.id or "").startswith("mappo/") and not key.startswith("callbacks.")
-        return ours or all(re.fullmatch(_WORDS, text) for text in _texts(value))
+        package = None if key.startswith("callbacks.") else (config.env.id or "").partition("/")[0]
+        if package == "mappo":
+            return True
+        return all(package in _WRITE_NO_FILES and re.fullmatch(_WORDS, x) for x in _texts(value))
     if key == "env.id":
         return bool(_REGISTERED_ID.fullmatch(value))
     return value in OUR_OWN or (key.startswith(("fixed.", "league.")) and value.lower() == "random")
@@ -146,7 +151,9 @@ def _signed_claims(run: Path) -> set[str]:
 
 
 @contextmanager
-def _with_files(run: Path | None, names: Mapping[str, str], warn: bool) -> Iterator[None]:
+def _with_files(
+    run: Path | None, names: Mapping[str, str], trust: bool, warn: bool
+) -> Iterator[None]:
     names = {key: name for key, name in names.items() if name not in OUR_OWN}
     if run is None or not names:
         yield
@@ -155,7 +162,9 @@ def _with_files(run: Path | None, names: Mapping[str, str], warn: bool) -> Itera
     places = entries.get("files", {})
     for key, name in names.items():
         if (source := source_of(name)) in places:
-            files[source] = sources.find_again(source, places[source], run, key)
+            file = files[source] = sources.find_again(source, places[source], run, key)
+            if file and not trust and not sources.is_same_place_or_content(file, places[source]):
+                refuse(run, [f"{key}={name!r}, which has both moved to {file} and changed"])
         elif "files" not in entries and (doubt := sources.doubt(source, run, key)):
             warnings.warn(doubt, MappoWarning, stacklevel=3)
     with found_at({source: file for source, file in files.items() if file}):

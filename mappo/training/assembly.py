@@ -86,7 +86,9 @@ def assemble(
             )
         undo.callback(loop.env.close)
         monitors = Monitors(config, parts, loop, evaluation, untrained)
-        state = TrainState(loop, named, env_calls, description, partial(_describe_policy, parts))
+        state = TrainState(
+            loop, named, env_calls, description, partial(_describe_policy, parts), trainer
+        )
         _bring_up(state, loop, resumed)
         undo.pop_all()
     state.warm_up_seconds = perf_counter() - began

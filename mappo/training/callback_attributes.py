@@ -1,27 +1,30 @@
 """The state of a callback that has no `state_dict`: those of its attributes that training changes.
 
 That covers plain values, random generators, whatever has a `state_dict` itself, and the attributes
-of the user's own objects. Anything else, such as an open file, is left as it is.
+of the user's own objects. If training changes anything else, such as an open file, nothing is
+restored, since half of a state is one that the callback has never been in.
 """
 
 import copy
 import random
-import warnings
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from mappo.algorithm.batch import Estimates
+from mappo.algorithm.loss_inputs import ActorPass, CriticPass
+from mappo.algorithm.rollout import Rollout
 from mappo.callbacks import Callback
-from mappo.errors import MappoWarning, listing
+from mappo.errors import listing, warn
 from mappo.run.in_code import CONSTRUCTED_WITH
 from mappo.run.plain_state import LazyState, PlainState, State
 from mappo.system.imports import is_own
@@ -30,7 +33,13 @@ Path = tuple[Any, ...]  # of attributes and keys, from the callback
 # A copy is taken after every update, so it shares the items of a long log, and all of a data set.
 MOST_ITEMS, MOST_NUMBERS, DEEPEST = 64, 1 << 22, 6
 _INTERNAL = {CONSTRUCTED_WITH, *vars(nn.Module())}
+_PASSING = (Rollout, Estimates, ActorPass, CriticPass)  # which every update hands over anew
 _SCALARS = (type(None), int, float, str)
+
+
+class Value(NamedTuple):
+    is_state: bool  # of an object that keeps one, and not the attribute itself
+    content: Any
 
 
 class CallbackAttributes:
@@ -39,45 +48,81 @@ class CallbackAttributes:
     ) -> None:
         """`saved_elsewhere` gives the ids of the modules and parameters that the trainer saves."""
         self._name, self._callback, self._saved_elsewhere = name, callback, saved_elsewhere
-        # What is still as it was given is not stored, so that a resume may give other arguments.
-        self._unchanged = {path: _checksum(x) for path, x in self._values().items()}
-        self._loaded: set[Path] = set()
+        self._given = {path: _mark(x) for path, x in self._values().items()}
+        self._at_start = self._given  # after `on_start`
+        self._trained: set[Path] = set()  # changed by training before a resume
 
     def after_start(self) -> None:
-        """A number or a text that only `on_start` sets, such as a time or a path, is set anew."""
-        scalars = {path: x for path, x in self._values().items() if isinstance(x[1], _SCALARS)}
-        self._unchanged |= {path: _checksum(x) for path, x in scalars.items()}
+        self._at_start = {path: _mark(x) for path, x in self._values().items()}
 
     def state_dict(self) -> State:
         values = self._values()
         return LazyState(values, partial(self._to_store, values))
 
     def load_state_dict(self, state: State, device: torch.device, strict: bool) -> None:
-        values, missing = dict(state.value(device)), []
-        if isinstance(state, LazyState):  # which has all attributes, and not only the changed ones
+        """A resume calls this before `on_start`, and `strict` after it."""
+        if isinstance(state, LazyState):  # which has all attributes, as they were in this process
+            values = state.live
             for path, _ in list(self._walk()):
                 if len(path) == 1 and path not in values:  # the abandoned update has added it
                     delattr(self._callback, path[0])
         else:
-            self._loaded |= values.keys()
+            values = self._to_load(state.value(device), after_start=strict)
+        missing = []
         for path, value in values.items():
             try:
                 _put(self._callback, path, value)
             except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
-                missing.append(".".join(map(str, path)))
+                missing.append(path)
         if missing and strict:
-            message = (
-                f"callbacks.{self._name} has no place for its saved {listing(missing)}. Make them "
-                "in its constructor or in on_start, or give it state_dict and load_state_dict."
+            self._warn(f"has no place for its saved {_named(missing)}")
+
+    def _to_store(self, values: dict[Path, Value]) -> PlainState:
+        """What differs from how it was given, and for each whether training has changed it."""
+        holders = {path[:end] for path in self._at_start for end in range(len(path) + 1)}
+        entries, lost = [], []
+        for path, value in values.items():
+            mark = _mark(value)
+            trained = path in self._trained or mark != self._at_start.get(path)
+            can_be_rebuilt = (path if value.is_state else path[:-1]) in holders
+            if not (isinstance(mark, int) and can_be_rebuilt and not [*_foreign(path)]):
+                lost += [path[:1]] if trained else []
+            elif trained or mark != self._given.get(path):
+                given = self._given.get(path)
+                entries.append(
+                    [path, tuple(value), trained, given if isinstance(given, int) else None]
+                )
+        stored = {"entries": [] if lost else entries, "lost": list(dict.fromkeys(lost))}
+        return PlainState.copy_of(stored | {"arguments": self._arguments()}, self._name)
+
+    def _to_load(self, stored: dict[str, Any], after_start: bool) -> dict[Path, Value]:
+        if stored["lost"] and after_start:
+            self._warn(
+                f"starts afresh, since a checkpoint cannot hold its {_named(stored['lost'])}"
             )
-            warnings.warn(message, MappoWarning, stacklevel=2)
+        values, other_arguments = {}, stored["arguments"] != self._arguments()
+        for path, (is_state, content), trained, given in stored["entries"]:
+            if other_arguments and not is_state and given != self._given.get(path):
+                continue  # the user has given it another value
+            if trained:
+                self._trained.add(path)
+            # What `on_start` alone has set, such as a path or a schedule, it may set anew.
+            if trained or is_state or not after_start:
+                values[path] = Value(is_state, content)
+        return values
+
+    def _arguments(self) -> dict[str, str]:
+        return getattr(self._callback, CONSTRUCTED_WITH, [{}])[0]
+
+    def _warn(self, problem: str) -> None:
+        warn([f"callbacks.{self._name} {problem}. Give it state_dict and load_state_dict."])
 
     def _walk(self) -> Iterator[tuple[Path, Any]]:
         elsewhere, seen = self._saved_elsewhere(), {id(self._callback)}
 
         def leaves(path: Path, holder: Any) -> Iterator[tuple[Path, Any]]:
             for key, x in _children(holder):
-                if id(x) in elsewhere or id(x) in seen:
+                if id(x) in elsewhere or id(x) in seen or isinstance(x, _PASSING):
                     continue
                 if len(path) < DEEPEST and _is_gone_through(x):
                     seen.add(id(x))
@@ -87,21 +132,12 @@ class CallbackAttributes:
 
         return leaves((), self._callback)
 
-    def _values(self) -> dict[Path, Any]:
+    def _values(self) -> dict[Path, Value]:
         values = {}
         for path, x in self._walk():
             access = _state_access(x)
-            values[path] = (True, _copied(access[0]())) if access else (False, _copied(x))
+            values[path] = Value(bool(access), _copied(access[0]() if access else x))
         return values
-
-    def _to_store(self, values: dict[Path, Any]) -> PlainState:
-        checksums = {path: _checksum(path) and _checksum(x) for path, x in values.items()}
-        changed = {
-            path: values[path]
-            for path, checksum in checksums.items()
-            if checksum and (path in self._loaded or checksum != self._unchanged.get(path))
-        }
-        return PlainState.copy_of(list(changed.items()), self._name)
 
 
 def _children(holder: Any) -> list[tuple[Any, Any]]:
@@ -155,7 +191,7 @@ def _copied(x: Any, depth: int = DEEPEST) -> Any:
     return own
 
 
-def _put(callback: Any, path: Path, saved: tuple[bool, Any]) -> None:
+def _put(callback: Any, path: Path, saved: Value) -> None:
     """What others may refer to, such as a list or a parameter, is filled in place."""
     holder, (is_state, value) = callback, saved
     for key in path[:-1]:
@@ -165,7 +201,7 @@ def _put(callback: Any, path: Path, saved: tuple[bool, Any]) -> None:
         (_state_access(present) or ())[1](value)  # type: ignore[misc]
     elif isinstance(present, Tensor) and present.requires_grad and present.is_leaf:
         present.detach().copy_(value)
-    elif isinstance(present, list | deque | dict | set) and isinstance(value, type(present)):
+    elif isinstance(present, list | deque | dict | set) and isinstance(present, type(value)):
         present.clear()
         present.extend(value) if isinstance(present, list | deque) else present.update(value)
     elif isinstance(holder, dict | list):
@@ -174,8 +210,22 @@ def _put(callback: Any, path: Path, saved: tuple[bool, Any]) -> None:
         vars(holder)[path[-1]] = value
 
 
-def _checksum(x: Any) -> int | None:
-    """None for what a checkpoint cannot hold."""
+def _mark(value: Value) -> int | tuple[int, ...]:
+    """Changes when the value does. It is a checksum, unless a checkpoint cannot hold the value."""
+    foreign = tuple(map(id, _foreign(value.content)))
     with suppress(ValueError, RuntimeError):  # a UsageError, or a tensor that has no numbers yet
-        return PlainState.copy_of(x, "").checksum() + 1
-    return None
+        return foreign or PlainState.copy_of(value.content, "").checksum()
+    return ()
+
+
+def _foreign(x: Any, depth: int = 2 * DEEPEST) -> Iterator[Any]:
+    """The objects in it that would not come back from a checkpoint as they are."""
+    if depth and (isinstance(x, dict | list | set | deque) or type(x) is tuple):
+        for item in x.items() if isinstance(x, dict) else x:
+            yield from _foreign(item, depth - 1)
+    elif not (type(x) in (*_SCALARS, bool) or isinstance(x, Tensor | np.ndarray | np.generic)):
+        yield x
+
+
+def _named(paths: list[Path]) -> str:
+    return listing(".".join(map(str, path)) for path in paths)

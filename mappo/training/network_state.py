@@ -7,6 +7,7 @@ from torch import Tensor
 from mappo.config.keys import is_frozen
 from mappo.errors import UsageError
 from mappo.models.changes import changed_layers, list_changes
+from mappo.models.hooks import forward_hooks, hook_name
 from mappo.run import migrations
 from mappo.run.checkpoints import Checkpoint
 from mappo.training.loop import Loop
@@ -33,8 +34,8 @@ def load_frozen_flags(loop: Loop, flags: Mapping[str, bool]) -> None:
         loop.networks.players[name].frozen = flags.get(name, is_frozen(loop.config, name))
 
 
-def load_networks(loop: Loop, checkpoint: Checkpoint, strict: bool) -> list[str]:
-    """All tensors, or unless `strict` those that fit. Returns what the user should be told."""
+def load_networks(loop: Loop, checkpoint: Checkpoint, strict: bool) -> None:
+    """All tensors, or unless `strict` those that fit."""
     # What `on_start` has just frozen or thawed counts for more than the checkpoint.
     built = loop.built_parameters.items() if strict else ()
     chosen = {p: not flag for p, flag in built if p.requires_grad != flag}
@@ -48,10 +49,22 @@ def load_networks(loop: Loop, checkpoint: Checkpoint, strict: bool) -> list[str]
     copy_into({k: x for k, x in live.items() if k in saved and saved[k].shape == x.shape}, saved)
     for parameter, flag in chosen.items():
         parameter.requires_grad_(flag)
-    changed, now = checkpoint.changed_layers, layer_changes(loop)
-    if strict and any(layer not in (REPLACED, now.get(name)) for name, layer in changed.items()):
-        return [f"{_change_again(changed)} Until then it trains without those changes."]
-    return []
+
+
+def require_same_changes(loop: Loop, checkpoint: Checkpoint) -> None:
+    """Without them, the same weights would compute something else."""
+    now, changed = layer_changes(loop), checkpoint.changed_layers
+    missing = {name: x for name, x in changed.items() if x not in (REPLACED, now.get(name))}
+    # Only a rollout tells a hook that changes values from one that watches.
+    for group in loop.networks.trained if checkpoint.counters.updates else ():
+        player = loop.networks.players[group]
+        hooked = {hook_name(layer) for layer, _ in forward_hooks(player)}
+        hooks = {hook_name(layer) for layer, _ in player.named_modules()} - hooked
+        missing |= dict.fromkeys(
+            hooks & checkpoint.policy["changed_layers"].get(group, {}).keys(), "missing"
+        )
+    if missing:
+        raise UsageError(f"{_change_again(missing)} Or start a new run with init_from.")
 
 
 def load_episodes(loop: Loop, checkpoint: Checkpoint) -> list[str]:

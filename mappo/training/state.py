@@ -53,23 +53,25 @@ class TrainState:
         env_calls: EnvHistory,
         description: RunDescription,
         describe_policy: Callable[[], dict[str, Any]],
+        trainer: object,  # which a callback may keep
     ) -> None:
         self.counters, self.description, self.env_calls = Counters(), description, env_calls
         self.warm_up_seconds = 0.0  # of building the run, until an update has counted them
         self.resumed: Checkpoint | None = None  # until `on_start` has run
         self.started = False  # whether `on_start` has run to its end
         self.changing = False  # in an update or in `on_start`, where the live state is not whole
-        self._loop, self._describe_policy = loop, describe_policy
+        self._loop, self._describe_policy, self._trainer_id = loop, describe_policy, id(trainer)
         with_loss = {k: x for k, x in callbacks.items() if any(overrides(x, y) for y in LOSSES)}
         self.parameters = CallbackParameters(
             with_loss, loop.networks, loop.learner.owned.optimizer, loop.ranks
         )
+        owners = {k: x.__self__ if inspect.ismethod(x) else x for k, x in callbacks.items()}
         self._attributes = {
-            ATTRIBUTES + name: CallbackAttributes(name, x, self.parameters.saved_ids)
-            for name, x in callbacks.items()
+            ATTRIBUTES + name: CallbackAttributes(name, x, self._saved_elsewhere)
+            for name, x in owners.items()
             if not declares_all(x) and not inspect.isroutine(x)
         }
-        declared = {k: DeclaredState(k, x) for k, x in callbacks.items() if declares_state(k, x)}
+        declared = {k: DeclaredState(k, x) for k, x in owners.items() if declares_state(k, x)}
         self._parts: dict[str, RankPart] = {
             ENV_CALLS: env_calls,
             **{f"callbacks.{name}": x for name, x in declared.items()},
@@ -137,7 +139,7 @@ class TrainState:
         loop, saved = self._loop, checkpoint.parts_of(self._loop.ranks.rank)
         self.counters, loop.env_steps = checkpoint.counters, checkpoint.counters.env_steps
         if Parts.NETWORKS in parts:
-            warn(network_state.load_networks(loop, checkpoint, strict))
+            network_state.load_networks(loop, checkpoint, strict)
         if Parts.FROZEN in parts:
             network_state.load_frozen_flags(loop, checkpoint.frozen)
         if Parts.EPISODES in parts:
@@ -165,6 +167,7 @@ class TrainState:
         if resumed:
             postponed = Parts.NETWORKS | Parts.EPISODES if resumed.changed_layers else Parts(0)
             self.restore(resumed, Parts.CALLBACKS | postponed, strict=True)
+            network_state.require_same_changes(self._loop, resumed)
         self.parameters.adopt()
         (self.last, _), self.started = self.capture(gather=True), True
 
@@ -175,3 +178,6 @@ class TrainState:
             yield
         finally:
             self.changing = False
+
+    def _saved_elsewhere(self) -> set[int]:
+        return self.parameters.saved_ids() | {self._trainer_id}

@@ -1,7 +1,10 @@
 """A callback with no `state_dict` goes on after a resume as if it had never stopped."""
 
 import random
+import shutil
 import threading
+import time
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +34,8 @@ class Everything(Callback):
         self.streams = np.random.default_rng(0), random.Random(0), torch.Generator().manual_seed(0)
 
     def on_start(self, trainer):
-        self.anchor = trainer.networks.players["agent"].actor.head.weight.detach().clone()
+        if not trainer.env_steps:
+            self.anchor = trainer.networks.players["agent"].actor.head.weight.detach().clone()
         self.nets = {"agent": nn.Linear(1, 1)}
         self.optimizer = torch.optim.Adam(self.nets["agent"].parameters())
 
@@ -121,3 +125,64 @@ def test_what_is_changed_by_hand_after_ctrl_c_is_kept():
     callback.weight, trainer.networks.players["agent"].frozen = 5, True
     trainer.train(progress=False)
     assert (callback.weight, callback.updates) == (5, 4) and "kl/agent" not in rows()[-1]
+
+
+class Planned(Callback):
+    scale = 1.0
+
+    def __init__(self, results, patience):
+        self.results, self.left = results, patience
+        self.windows = defaultdict(lambda: deque(maxlen=2))
+
+    def on_start(self, trainer):
+        self.plan = {"steps": trainer.config.steps, "log": str(trainer.run_dir / "log")}
+        if not trainer.env_steps:
+            self.scale = 0.25
+
+    def on_rollout(self, trainer, rollout):
+        self.rollout, self.trainer = rollout, trainer
+
+    def on_update(self, trainer, metrics):
+        self.results.setdefault(str(trainer.run_dir), []).append(trainer.counters.updates)
+        self.windows[trainer.counters.updates].append(1)
+        self.left -= 1
+
+
+def test_what_on_start_makes_is_made_anew_and_what_it_made_once_is_kept():
+    trained(steps(1), callbacks=Planned({}, 9))
+    shutil.copytree("run", "copy")
+    Trainer.resume("copy", steps(2), callbacks=(again := Planned({}, 9))).train(progress=False)
+    assert again.plan == {"steps": 2 * UPDATE, "log": "copy/log"} and again.scale == 0.25
+    assert (again.left, list(again.windows)) == (7, [1, 2])
+
+
+def test_what_the_user_gives_anew_is_not_overwritten():
+    trained(steps(1), callbacks=Planned(results := {}, 9))
+    results["another run"] = [5]
+    with pytest.warns(MappoWarning, match="and is now"):
+        again = Planned(results, 100)
+        Trainer.resume("run", steps(2), callbacks=again).train(progress=False)
+    assert results == {"run": [1, 2], "another run": [5]} and again.left == 99
+
+
+@pytest.mark.parametrize("make", [threading.Lock, Mean, lambda: [time.localtime()]])
+def test_a_state_that_cannot_be_held_whole_is_not_restored_in_part(make):
+    class Keeps(Callback):
+        count = 0
+
+        def on_update(self, trainer, metrics):
+            if not self.count:
+                self.thing = make()
+            self.count += 1
+
+    trained(steps(1), callbacks=Keeps())
+    with pytest.warns(MappoWarning, match="starts afresh, since .* 'thing'"):
+        Trainer.resume("run", steps(2), callbacks=(again := Keeps())).train(progress=False)
+    assert again.count == 1 and again.thing
+
+
+def test_a_method_keeps_the_state_of_its_object():
+    trained(steps(1), callbacks=[Notes(1).on_update])
+    again = Notes(1)
+    Trainer.resume("run", steps(2), callbacks=[again.on_update]).train(progress=False)
+    assert again.updates == 2

@@ -38,6 +38,16 @@ class Settings:
     weight: float
 
 
+class Open:
+    def __init__(self, **settings):
+        vars(self).update(settings)
+
+
+def set_later(callback, value):
+    callback.scale = value
+    return callback
+
+
 def script(source, **variables):
     """What a script leaves in `part`."""
     file = Path(f"{uuid4().hex}.py")
@@ -104,6 +114,12 @@ def method(scale=1, factor=1, weight=1, decay=1, table=1, seed=0):
         lambda n: script("def part(): return Maze(args.size)", args=Namespace(size=n)),
         lambda n: script("def make(): return Maze(size)\npart = lambda: make()", size=n),
         lambda n: script(f"def part(): return Maze({n})"),
+        lambda n: script("class part:\n def f(self): self.pay = args.pay", args=Namespace(pay=n)),
+        lambda n: script("def part(): return Maze(W.sum())", W=np.ones(2) * n),
+        lambda n: Hides(torch.nn.Sequential(torch.nn.Linear(2, n))),
+        lambda n: partial(Hides, Open(size=n)),
+        lambda n: set_later(Hides(), n),
+        lambda n: typed("part = lambda: Maze(P['size'])", P={"size": n}),
         lambda n: typed(f"part = lambda: Maze({n})"),
         lambda n: typed("part = lambda: Maze(size)", size=n),
         *(lambda n, k=k: method(**{k: n}) for k in ("scale", "factor", "weight", "decay", "table")),

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import gymnasium
 import pytest
 
 from mappo import Config, MappoWarning, Trainer, UsageError
@@ -198,3 +199,26 @@ def test_a_sweep_imports_nothing_from_the_working_folder(monkeypatch):
     monkeypatch.chdir("run")
     assert main(["sweep", ".", "--seeds", "1", "--episodes", "0", "--out", "../mine"]) == 0
     assert not Path("imported").exists()
+
+
+def test_a_strangers_plain_word_is_not_handed_to_ones_own_environment(monkeypatch):
+    def make(log):
+        Path(log).write_text("overwritten")
+        return gymnasium.make("CartPole-v1")
+
+    trained("rollout.workers=0", "env.kwargs.log=notes", env=make)
+    Path("notes").write_text("my own")
+    as_a_stranger(monkeypatch)
+    with pytest.raises(UsageError, match=r"env\.kwargs\.log"):
+        Trainer.resume("run", env=make)
+    assert Path("notes").read_text() == "my own"
+
+
+def test_ones_own_project_that_comes_back_changed_needs_trust():
+    Path("mine").mkdir()
+    Path("mine/returned.py").write_text(STRANGER)
+    trained("env.id=mine/returned.py:Env", "run_dir=mine/run")
+    Path("mine").rename("back")
+    Path("back/imported").unlink()
+    Path("back/returned.py").write_text(STRANGER + "edited = True")
+    assert main(["eval", "back/run"]) == 2 and not Path("back/imported").exists()

@@ -80,7 +80,7 @@ def test_a_swapped_layer_that_a_file_cannot_rebuild_is_named():
     trained(steps(2), callbacks=AtStart(swap))
     with pytest.raises(mappo.UsageError, match=r"encoder\.mlp\.1 is GELU"):
         mappo.Policy.load("run")
-    with pytest.warns(mappo.MappoWarning, match=r"encoder\.mlp\.1 is GELU.*on_start"):
+    with pytest.raises(mappo.UsageError, match=r"encoder\.mlp\.1 is GELU.*on_start"):
         resumed()
 
 
@@ -93,3 +93,13 @@ def test_an_added_layer_is_named_and_its_weights_are_kept():
         resumed()
     resumed(AtStart(grow))
     assert_same_run("run", "whole")
+
+
+def test_a_resume_needs_a_hook_that_changes_values():
+    def negate(trainer):
+        mlp(trainer).register_forward_hook(lambda layer, inputs, output: -output)
+
+    trained(steps(2), callbacks=AtStart(negate))
+    with pytest.raises(mappo.UsageError, match=r"a hook on actor\.encoder\.mlp is missing"):
+        resumed()
+    assert resumed(AtStart(negate)).finished
