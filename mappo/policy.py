@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mappo.adapters.native import native_values, stack_observations, with_room
 from mappo.adapters.values import entry, one_hot
+from mappo.config.keys import Config
 from mappo.errors import UsageError, listing
 from mappo.groups import difference, stem
 from mappo.models.copies import copied
@@ -23,10 +24,19 @@ from mappo.padding import with_capacity
 from mappo.run import policy_file
 from mappo.run.atomic import write_atomically, writing
 from mappo.run.files import pack
-from mappo.run.policy_file import MODES, Mode
+from mappo.run.policy_file import MODES, Mode, SavedPolicy
 from mappo.spaces import choices, leaves, nest
 from mappo.spec import AgentID, GroupSpec, Slots
 from mappo.trees import Tree, tree_get, tree_items, tree_map
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a policy came from, so that `evaluate` plays it by the same rules. No file holds it."""
+
+    run: Path | None = None  # that it was loaded from
+    config: Config | None = None  # of the trainer that gave it
+    opponents: Mapping[str, SavedPolicy] = field(default_factory=dict)  # of that trainer, by key
 
 
 class Policy:
@@ -43,10 +53,14 @@ class Policy:
     """The device on which it computes."""
 
     def __init__(
-        self, policies: Mapping[str, GroupPolicy], code: Mapping[str, str], mode: Mode = "greedy"
+        self,
+        policies: Mapping[str, GroupPolicy],
+        code: Mapping[str, str],
+        mode: Mode = "greedy",
+        provenance: Provenance | None = None,
     ) -> None:
         """Use `Policy.load` or `Trainer.policy`."""
-        self.mode = mode
+        self.mode, self.provenance = mode, provenance or Provenance()
         self.modules = {name: policy.eval() for name, policy in policies.items()}
         for policy in policies.values():
             policy.autocast = False
@@ -91,14 +105,15 @@ class Policy:
         A policy whose layers or hooks were changed after it was built needs `prepare`. It is called
         with the new `modules` before the weights are loaded, and makes the same changes.
         """
-        own = OwnModels(encoder, actor)
-        policies, code, mode = policy_file.build(policy_file.read(path), own, trust, prepare)
-        return cls({name: move_policy(x, device) for name, x in policies.items()}, code, mode)
+        saved = policy_file.read(path)
+        policies, code, mode = policy_file.build(saved, OwnModels(encoder, actor), trust, prepare)
+        moved = {name: move_policy(policy, device) for name, policy in policies.items()}
+        return cls(moved, code, mode, Provenance(run=saved.run and saved.run.absolute()))
 
     def to(self, device: str | torch.device) -> "Policy":
         """A copy on that device, with no memory yet."""
         modules = {name: move_policy(copied(x), device) for name, x in self.modules.items()}
-        return Policy(modules, self._code, self.mode)
+        return Policy(modules, self._code, self.mode, self.provenance)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one file: at `path` if that ends in `.safetensors`, or else in that folder."""

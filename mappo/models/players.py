@@ -96,6 +96,8 @@ def initial_memory(model: Any, batch: int, device: torch.device) -> Tree:
 class Player(nn.Module):
     """Reads a group's observations and writes its actions. It holds no state of play."""
 
+    keeps_state = False  # whether it remembers in Python objects, which no checkpoint holds
+
     def __init__(self, group: GroupSpec, normalize: bool) -> None:
         super().__init__()
         self.group = group
@@ -134,6 +136,12 @@ class Player(nn.Module):
     ) -> PolicyStep:
         """Choose actions: sampled with `generator`, or greedily without one."""
         raise NotImplementedError
+
+    def peek(
+        self, slots: Slots, state: ActorState, generator: torch.Generator | None
+    ) -> PolicyStep:
+        """As `step`, for a view that nobody will act on."""
+        return self.step(slots, state, generator)
 
 
 @replayable
