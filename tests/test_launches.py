@@ -17,9 +17,11 @@ def counted(*words):
     "words", [["spread-gpu"], ["recall", "ppo.epochs=2"], ["tag", "ppo.epochs=1"]]
 )
 def test_launches_do_not_grow_with_the_batch_and_only_the_metrics_are_read_back(words, monkeypatch):
-    reads, tolist = [], torch.Tensor.tolist
+    reads = []
     few = counted(*words, "rollout.envs=8", "steps=1e6")
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x) or tolist(x))
+    for name in ("tolist", "numpy"):
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, read=read: reads.append(x) or read(x))
     trainer = mappo.Trainer(
         mappo.Config.load(*words, "rollout.envs=8", "cpu_tapes=false", "device=cpu")
     )
@@ -27,7 +29,7 @@ def test_launches_do_not_grow_with_the_batch_and_only_the_metrics_are_read_back(
         trainer.step()
         reads.clear()
         trainer.step()
-    assert len(reads) == 1
+        assert len(reads) == 1
     many = counted(*words, "rollout.envs=128", "steps=1e6")
     assert (many.launches, many.waits) == (few.launches, 0)
 

@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 RECORDED = json.loads((FIXTURES / "format-3-features" / "recorded.json").read_text())
 KEY = "a key for tests only"
 # What is settled before the update, and so holds also if the rules of learning are corrected.
-PLAY = ("env_steps", "return/", "step_reward/", "episode_length/", "final/", "league/")
+PLAY = ("step_reward/", "info/")  # the means over episodes follow another rule than they did
 COUNTED = ("optimizer_steps", "lr", "entropy_weight", "bonus", "length")
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")

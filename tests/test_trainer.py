@@ -100,8 +100,10 @@ def test_a_callbacks_metrics_are_logged_if_they_are_finite_numbers():
 
 
 def test_the_newest_few_and_the_best_are_kept_also_across_a_resume():
-    scores = [scoring("return/agent", 1, 5, 2, 3, 4, 6)]
-    trained("checkpoint.every_seconds=0", "checkpoint.keep=2", callbacks=scores)
+    scores = [scoring("mine", 1, 5, 2, 3, 4, 6)]
+    trained(
+        "checkpoint.every_seconds=0", "checkpoint.keep=2", "checkpoint.best=mine", callbacks=scores
+    )
     assert saved() == [3, 4] and (best().updates, best().best) == (2, 5)
     Trainer.resume("run", steps(5), callbacks=scores).train(progress=False)
     assert saved() == [4, 5] and best().updates == 2
@@ -130,7 +132,7 @@ def test_a_video_that_cannot_be_drawn_is_refused_before_the_run():
 
 @pytest.mark.parametrize("source", ["old", "old/checkpoints/best.safetensors"])
 def test_a_warm_start_takes_the_networks_and_nothing_else(source):
-    trained("run_dir=old")
+    trained("run_dir=old", "checkpoint.best=env_steps")
     with Trainer(tiny(f"init_from={source}", "seed=9")) as trainer:
         assert equal(trainer.loop.shared_state(), newest("old").shared, "networks/")
         metrics = trainer.step()

@@ -1,11 +1,14 @@
 """Episode returns and lengths, in the environment's own rewards, for a whole rollout at once."""
 
 from dataclasses import dataclass
+from math import nan
 
 import torch
 from torch import Tensor
 
 from mappo.models.replayable import replayable
+
+ENDS = "(ends)"  # among the metrics of episodes: the steps of this rollout after which they ended
 
 
 @replayable
@@ -26,12 +29,10 @@ class Episodes:
         """`[T + 1, B]`: the episodes that ended, and that this group took part in."""
         return self.ended & self._took_part().any(-1)
 
-    def sums(self) -> list[Tensor]:
-        """The `[sum, count]` of the counted episodes' returns per agent, and of their lengths."""
-        agents, counted = self._agents(), self.counted()
-        weight, count = (counted / agents.clamp(min=1).double()).flatten(), counted.sum()
-        totals = [(weight @ x.flatten(0, 1)).sum() for x in (self.returns, self.lengths)]
-        return [torch.stack([total, count]) for total in totals]
+    def means(self) -> list[Tensor]:
+        """`[T + 1, B]` each: the return and the length per agent. NaN unless it is `counted`."""
+        counted, agents = self.counted(), self._agents()
+        return [(x.sum(-1) / agents).where(counted, nan) for x in (self.returns, self.lengths)]
 
     def holders(self) -> Tensor:
         """`[T + 1, B, A]`: how many agents held each slot in each episode."""
@@ -79,3 +80,33 @@ class EpisodeLog:
             crashes = ends.new_zeros(ended.shape)
             ended &= crashes.scatter_add(0, episode[0, ..., 0], abandoned.long()) == 0
         return Episodes(ended, *totals)
+
+
+@replayable
+def at_last_steps(values: Tensor, done: Tensor) -> Tensor:
+    """From `[T, B]` to each episode's value at its last step, `[T + 1, B]`; NaN if it goes on."""
+    spare = len(done) + 1  # a row for all other steps
+    episode = (done.cumsum(0) - 1).where(done, spare)
+    found = values.new_full((spare + 1, done.shape[1]), nan, dtype=torch.float64)
+    return found.scatter(0, episode, values.double())[:spare]
+
+
+@replayable
+def by_start(
+    metrics: dict[str, Tensor], ended: Tensor, done: Tensor
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Sort the metrics of the episodes that `ended`, all `[T + 1, B]`, by when those began.
+
+    Each becomes `[B + T, 2]`, a sum and a count: first for each environment's episode that was
+    open before the rollout, and then for all episodes that began after each step. Also returns,
+    `[B]`, after how many steps each episode began that is open now, or 0 if it was before.
+    """
+    steps = torch.arange(1, len(done) + 1, device=done.device)[:, None].expand_as(done)
+    metrics = metrics | {ENDS: at_last_steps(steps, done)}
+    values = torch.stack(list(metrics.values()))  # [M, T + 1, B]
+    counts = ended & ~values.isnan()
+    pairs = torch.stack([values.where(counts, 0.0), counts.double()], -1)  # [M, T + 1, B, 2]
+    following = done.cumsum(0)[None, ..., None].expand_as(pairs[:, 1:])
+    later = pairs.gather(1, following).where(done[..., None], 0.0).sum(2)
+    sums = torch.cat([pairs[:, 0], later], 1)
+    return dict(zip(metrics, sums, strict=True)), (steps * done).amax(0)

@@ -23,16 +23,12 @@ def plain_sums(names: list[str], values: list[Tensor]) -> Sums:
     return {tuple(names): pad(torch.stack(values).view(-1, len(names)), (0, 1), value=1).sum(0)}
 
 
-def reported_sums(metrics: dict[str, Tensor], done: Tensor) -> dict[str, Tensor]:
-    """A `[sum, count]` of the environment's metrics over all steps, and over episodes' last steps.
-
-    All are `[T, B]`, and a metric is NaN where the environment did not report it.
-    """
-    sums = {}
-    for name, values in metrics.items():
-        for prefix, x in (("info", values), ("final", values.where(done, torch.nan))):
-            sums[f"{prefix}/{name}"] = torch.stack([x.double().nansum(), (~x.isnan()).sum()])
-    return sums
+def reported_sums(metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A `[sum, count]` of each of the environment's metrics, which are `[T, B]`, or NaN."""
+    return {
+        f"info/{name}": torch.stack([x.double().nansum(), (~x.isnan()).sum()])
+        for name, x in metrics.items()
+    }
 
 
 def means(all_sums: Iterable[Sums], ranks: Ranks) -> dict[str, Tensor]:

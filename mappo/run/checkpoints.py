@@ -18,7 +18,10 @@ from mappo.run.policy_file import POLICY, SavedPolicy, actor_prefix
 from mappo.run.signatures import is_signed, sign
 
 FOLDER, BEST = "checkpoints", "best.safetensors"
-ENV_CALLS, PARAMETERS, ATTRIBUTES = "env_calls", "callback_parameters", "attributes."  # parts
+PER_EPISODE = ("return/", "episode_length/", "final/")  # the metrics that are means over episodes
+# The names of a rank's parts, beside `callbacks.NAME`.
+CURVES, ENV_CALLS = "curves", "env_calls"
+PARAMETERS, ATTRIBUTES = "callback_parameters", "attributes."
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,7 @@ class Counters:
 
     def after(self, metrics: Mapping[str, float], env_steps: int, seconds: float) -> "Counters":
         """One update later."""
-        per_episode = ("return/", "episode_length/", "final/")
-        ended = {k: x for k, x in metrics.items() if k.startswith(per_episode)}
+        ended = {k: x for k, x in metrics.items() if k.startswith(PER_EPISODE)}
         returns = self.returns | ended
         return Counters(self.updates + 1, env_steps, self.seconds + seconds, self.best, returns)
 

@@ -69,7 +69,7 @@ def _draw(console: Console, share: float, line: str) -> None:
 
 def returns_text(metrics: Mapping[str, float], most: int = 3) -> str:
     found = {k.removeprefix("return/"): x for k, x in metrics.items() if k.startswith("return/")}
-    return _listed(found, most) or "(no episode has ended)"
+    return _listed(found, most) or "(too few episodes have ended)"
 
 
 def _early_text(metrics: Mapping[str, float], most: int = 3) -> str:

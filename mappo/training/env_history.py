@@ -42,7 +42,7 @@ class EnvHistory:
         entries = tuple(self._entries)
         return LazyState(entries, partial(_stored, entries))
 
-    def load_state_dict(self, state: State, device: torch.device, strict: bool = True) -> None:
+    def load_state_dict(self, state: State, device: torch.device) -> None:
         if isinstance(state, LazyState):
             return self._set(list(state.live))
         entries, tensors, lost = list[Entry](), iter(state.tensors), set[str]()

@@ -61,17 +61,20 @@ class Lifecycle:
         save, self._stopped = self._loop.ranks.any([save, "stop" in self._asked])
         save = save or self.finished
         self._asked.discard("save")
-        score, best = monitors.best.of(metrics, save), state.counters.best
+        score, best = monitors.best.of(metrics), state.counters.best
         is_best = score is not None and (best is None or score >= best)
         if is_best:
             state.counters = replace(state.counters, best=score)
         checkpoint, problem = state.capture(gather=save)
+        earner = monitors.best.earner(state.last, checkpoint, self._loop.curves.played_at)
         histograms = monitors.histograms()
         with signals.deferred():
             self.recorder.log(metrics, video, histograms)
             state.last = checkpoint
             if is_best:
-                self.recorder.keep_as_best(checkpoint)
+                self.recorder.keep_as_best(
+                    replace(earner, counters=replace(earner.counters, best=score))
+                )
             if save:
                 self.recorder.save(checkpoint)
         if problem:  # the weights are saved on the way out

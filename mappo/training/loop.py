@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mappo.adapters.reach import Request
 from mappo.algorithm.batch import Estimates
 from mappo.algorithm.editing import edit_rollout
-from mappo.algorithm.episodes import EpisodeLog, Episodes
+from mappo.algorithm.episodes import EpisodeLog, Episodes, at_last_steps, by_start
 from mappo.algorithm.execution import AS_WRITTEN
 from mappo.algorithm.faults import any_fault, name_fault, name_non_finite_loss
 from mappo.algorithm.loss_inputs import NO_TERMS, Terms
@@ -24,6 +26,7 @@ from mappo.replay.cuda_recorder import CudaRecorder
 from mappo.system.ranks import ALONE, Ranks
 from mappo.system.seeds import stream_seed
 from mappo.training.build import RunParts
+from mappo.training.curves import Curves
 from mappo.training.loop_parts import (
     collector_and_learner,
     league_of,
@@ -35,6 +38,8 @@ from mappo.training.over_ranks import ModelAgreement, sum_over_ranks
 from mappo.training.phases import Phases
 from mappo.training.rivals import rival_check
 from mappo.trees import named_leaves, tree_map, with_leaves
+
+Ended = tuple[dict[str, Tensor], Tensor]  # as `by_start` gives it
 
 
 class Loop:
@@ -74,6 +79,7 @@ class Loop:
             for name, group in plan.spec.groups.items()
         }
         self.episodes: dict[str, Episodes] = {}  # those that the latest rollout touched
+        self.curves = Curves(plan.envs, ranks, config.schedule_steps or config.steps, env_steps)
         # A replay would freeze plain numbers.
         self._rates = tree_map(lambda _: torch.zeros((), device=device), self._scheduled())
         self._extras = self.collector.rollout.extras  # those of the latest update
@@ -89,7 +95,7 @@ class Loop:
             self.league.prepare(self.env_steps, self.collector.view.first)
         self._notice_requests()
         with self.env_streams():
-            self.episodes, games, sums, fault = self._phases.collect(self._collect)
+            self.episodes, games, sums, ended, fault = self._phases.collect(self._collect)
         sums = sum_over_ranks(sums | self._restarts() | {"fault": fault}, self.ranks)
         if self._rivals:
             self._rivals.watch(rollout)
@@ -104,7 +110,7 @@ class Loop:
 
         rates = self._scheduled()
         tensors = self._update(rollout, rates)
-        metrics = self._read_and_check(tensors, sums)
+        metrics = self._read_and_check(tensors, sums, ended)
         metrics |= self.league.record(games, self.env_steps) if self.league else {}
         self.env_steps += self.steps_per_update
         metrics |= {"lr": rates.lr, "entropy_weight": rates.entropy}
@@ -170,10 +176,16 @@ class Loop:
         tree_map(Tensor.copy_, self._episode_tree()["carried"], tree["carried"])
         self._envs.continue_from(self.collector.view)
 
-    def _collect(self) -> tuple[dict[str, Episodes], Any, dict[str, Tensor], Tensor]:
-        """Returns the episodes, a league's games, each mean's `[sum, count]`, and a fault flag."""
-        rollout, episodes, sums = self.collector.collect(), {}, {}
-        abandoned = self.collector.abandoned
+    def restart_curves(self) -> None:
+        """For episodes that the curves have not followed from their start."""
+        self.curves.restart(self.collector.view.first.cpu().numpy(), self.env_steps)
+
+    def _collect(self) -> tuple[dict[str, Episodes], Any, dict[str, Tensor], Ended, Tensor]:
+        """Returns the episodes, a league's games, each mean's `[sum, count]` over steps, the
+        metrics of the episodes that ended, and a fault flag."""
+        rollout, episodes = self.collector.collect(), {}
+        abandoned, reported = self.collector.abandoned, self.collector.metrics
+        sums, means = reported_sums(reported), {}
         games = self.league and self.league.opponents.settle(rollout, abandoned)
         for name, log in self._logs.items():
             reward, live = rollout.outcomes[name].reward, rollout.inputs.groups[name].live
@@ -181,10 +193,11 @@ class Loop:
             episodes[name] = log.add(
                 reward, live, rollout.done, abandoned, rollout.inputs.groups[name].first
             )
-            sums[f"return/{name}"], sums[f"episode_length/{name}"] = episodes[name].sums()
+            means[f"return/{name}"], means[f"episode_length/{name}"] = episodes[name].means()
             sums[f"step_reward/{name}"] = torch.stack([reward.sum(), live.sum()])
-        sums |= reported_sums(self.collector.metrics, rollout.done)
-        return episodes, games, sums, any_fault(rollout, self.networks).expand(2)
+        means |= {f"final/{name}": at_last_steps(x, rollout.done) for name, x in reported.items()}
+        ended = by_start(means, next(iter(episodes.values())).ended, rollout.done)
+        return episodes, games, sums, ended, any_fault(rollout, self.networks).expand(2)
 
     def _update(self, rollout: Rollout, rates: Rates) -> dict[str, Tensor]:
         tree_map(Tensor.fill_, self._rates, rates)
@@ -196,7 +209,7 @@ class Loop:
         return update(rollout, self._rates, *edit)
 
     def _read_and_check(
-        self, tensors: dict[str, Tensor], sums: dict[str, Tensor]
+        self, tensors: dict[str, Tensor], sums: dict[str, Tensor], ended: Ended
     ) -> dict[str, Any]:
         """The metrics as numbers, unless the rollout or a loss had a fault."""
         actors = self.learner.actors.items()
@@ -204,15 +217,20 @@ class Loop:
         flags["the critic"] = self.learner.critic.optimizer.non_finite
         if self.learner.owned.optimizer.parameters:
             flags["a callback's parameters"] = self.learner.owned.optimizer.non_finite
-        metrics, totals, non_finite = _read(tensors, sums, flags)
+        read, totals, non_finite, episodes, open_since = _read(
+            tensors, sums, flags, ended[0], {"": ended[1]}
+        )
         rollout = self.collector.rollout
         before = self.env_steps // self.steps_per_update * self.collector.length
         if totals.pop("fault")[0]:
             raise name_fault(rollout, self.networks, before)
         if culprits := [name for name, flag in non_finite.items() if flag]:
             raise name_non_finite_loss(culprits, rollout, self.networks, before, self.env_steps)
-        metrics["optimizer_steps"] = int(metrics["optimizer_steps"])
-        return {name: total / count for name, (total, count) in totals.items() if count} | metrics
+        now = self.env_steps + self.steps_per_update
+        metrics = self.curves.add(episodes, open_since[""], self.env_steps, now)
+        metrics |= {name: float(total / count) for name, (total, count) in totals.items() if count}
+        metrics |= {name: float(x) for name, x in read.items()}
+        return metrics | {"optimizer_steps": int(read["optimizer_steps"])}
 
     def _restarts(self) -> dict[str, Tensor]:
         """The restarts so far, as a `[sum, count]` whose counts add up to 1 over the ranks."""
@@ -265,13 +283,9 @@ class Loop:
         }
 
 
-def _read(*groups: dict[str, Tensor]) -> list[dict[str, Any]]:
-    """Dicts of scalars and short vectors as Python numbers, in one transfer from the device."""
-    numbers = iter(torch.cat([x.double().flatten() for g in groups for x in g.values()]).tolist())
-    return [
-        {
-            k: [next(numbers) for _ in range(len(x))] if x.ndim else next(numbers)
-            for k, x in g.items()
-        }
-        for g in groups
-    ]
+def _read(*groups: dict[str, Tensor]) -> list[dict[str, np.ndarray]]:
+    """Dicts of tensors as arrays, in one transfer from the device."""
+    tensors = [x for group in groups for x in group.values()]
+    numbers = torch.cat([x.double().flatten() for x in tensors]).cpu().numpy()
+    parts = iter(np.split(numbers, list(accumulate(x.numel() for x in tensors))))
+    return [{name: next(parts).reshape(x.shape) for name, x in group.items()} for group in groups]

@@ -9,7 +9,7 @@ from mappo.errors import UsageError
 from mappo.models.changes import changed_layers, list_changes
 from mappo.models.hooks import forward_hooks, hook_name
 from mappo.run import migrations
-from mappo.run.checkpoints import Checkpoint
+from mappo.run.checkpoints import CURVES, Checkpoint
 from mappo.training.loop import Loop
 from mappo.training.warm_start import copy_into, mismatch
 
@@ -68,8 +68,10 @@ def require_same_changes(loop: Loop, checkpoint: Checkpoint) -> None:
 
 
 def load_episodes(loop: Loop, checkpoint: Checkpoint) -> list[str]:
-    """Returns what the user should be told."""
+    """With the curves that follow them. Returns what the user should be told."""
     ranks, device = loop.ranks, loop.generator.device.type
+    if curves := checkpoint.parts_of(ranks.rank).get(CURVES):
+        loop.curves.load_state_dict(curves, loop.generator.device)
     if not loop.can_save_episodes:
         why = "This environment's state cannot be saved"
     elif (len(checkpoint.episodes), checkpoint.device) != (ranks.size, device):
@@ -80,7 +82,10 @@ def load_episodes(loop: Loop, checkpoint: Checkpoint) -> list[str]:
         why = "This environment's state has other parts than the saved one"
     else:
         loop.load_episode_state(checkpoint.episodes[ranks.rank])
+        if not curves:
+            loop.restart_curves()
         return []
+    loop.restart_curves()
     return [f"{why}, so episodes restart. Weights, optimisers and schedules carry on."]
 
 

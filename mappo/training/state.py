@@ -13,7 +13,7 @@ from torch import Tensor
 from mappo.algorithm.rollout import copied
 from mappo.callbacks import LOSSES, overrides
 from mappo.errors import warn
-from mappo.run.checkpoints import ATTRIBUTES, ENV_CALLS, PARAMETERS, Checkpoint, Counters
+from mappo.run.checkpoints import ATTRIBUTES, CURVES, ENV_CALLS, PARAMETERS, Checkpoint, Counters
 from mappo.run.plain_state import State
 from mappo.training import network_state
 from mappo.training.callback_attributes import CallbackAttributes
@@ -29,14 +29,12 @@ class Parts(Flag):
     NETWORKS = auto()  # with their optimisers and statistics, and a league's pool
     FROZEN = auto()  # which groups do not learn
     ENV_CALLS = auto()  # what `trainer.envs` has done
-    EPISODES = auto()  # the state of a task, of the memories, and of the sampling
+    EPISODES = auto()  # the state of a task, of the memories, of the sampling and of the curves
     CALLBACKS = auto()  # their parameters, attributes and declared states
     ALL = NETWORKS | FROZEN | ENV_CALLS | EPISODES | CALLBACKS
 
 
-class RankPart(Protocol):
-    """A part of which each rank has its own."""
-
+class CallbackPart(Protocol):
     def state_dict(self) -> State: ...
 
     def load_state_dict(self, state: State, device: torch.device, strict: bool) -> None: ...
@@ -72,8 +70,7 @@ class TrainState:
             if not declares_all(x) and not inspect.isroutine(x)
         }
         declared = {k: DeclaredState(k, x) for k, x in owners.items() if declares_state(k, x)}
-        self._parts: dict[str, RankPart] = {
-            ENV_CALLS: env_calls,
+        self._callback_parts: dict[str, CallbackPart] = {
             **{f"callbacks.{name}": x for name, x in declared.items()},
             **self._attributes,
             **({PARAMETERS: self.parameters} if with_loss else {}),
@@ -92,8 +89,9 @@ class TrainState:
         A callback that cannot give its state must not cost the weights, so its error is returned.
         """
         loop, ranks, problem = self._loop, self._loop.ranks, None
-        own: dict[str, State | None] = dict.fromkeys(self._parts)
-        for name, part in self._parts.items():
+        own: dict[str, State | None] = dict.fromkeys(self._callback_parts)
+        own |= {ENV_CALLS: self.env_calls.state_dict(), CURVES: loop.curves.state_dict()}
+        for name, part in self._callback_parts.items():
             try:
                 own[name] = part.state_dict()
             except Exception as error:
@@ -144,15 +142,13 @@ class TrainState:
             network_state.load_frozen_flags(loop, checkpoint.frozen)
         if Parts.EPISODES in parts:
             warn(network_state.load_episodes(loop, checkpoint))
-        for name, part in self._parts.items():
-            if (
-                name in saved
-                and (Parts.ENV_CALLS if name == ENV_CALLS else Parts.CALLBACKS) in parts
-            ):
-                if (state := saved[name]) is not None:
-                    part.load_state_dict(state, loop.generator.device, strict)
-                elif strict:
-                    warn([f"The checkpoint lacks the state of {name}, which starts afresh."])
+        if Parts.ENV_CALLS in parts and (calls := saved.get(ENV_CALLS)):
+            self.env_calls.load_state_dict(calls, loop.generator.device)
+        for name, part in self._callback_parts.items() if Parts.CALLBACKS in parts else ():
+            if state := saved.get(name):
+                part.load_state_dict(state, loop.generator.device, strict)
+            elif strict and name in saved:
+                warn([f"The checkpoint lacks the state of {name}, which starts afresh."])
 
     @contextmanager
     def starting(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ def test_an_episode_is_summed_across_rollouts():
     assert episodes.returns[episodes.ended].tolist() == [[7, 10], [8, 0]]
     assert episodes.lengths[episodes.ended].tolist() == [[3, 1], [1, 0]]
     # The second slot took no part in the second episode, so it is not averaged in.
-    assert episodes.sums()[0].tolist() == [8.5 + 8, 2]
+    assert episodes.means()[0][episodes.ended].tolist() == [8.5, 8]
 
 
 def watched(env, ledger, paid):
@@ -85,7 +85,8 @@ def assert_logged_as_paid(trainer, ledger, updates):
             paid = [[totals[agent] for agent in group.agents] for totals in ended]
             logged = episodes.returns[episodes.ended].tolist()
             assert logged == [pytest.approx(row, abs=1e-4) for row in paid]
-            assert metrics[f"return/{name}"] == pytest.approx(fmean(map(fmean, paid)), abs=1e-4)
+            so_far = fmean(totals[agent] for totals in ledger[:-1] for agent in group.agents)
+            assert metrics[f"return/{name}"] == pytest.approx(so_far, abs=1e-4)
     assert len(ledger) > 3 and any(any(totals.values()) for totals in ledger[:-1])
 
 

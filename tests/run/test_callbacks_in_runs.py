@@ -159,11 +159,13 @@ def test_wrong_words_are_refused_before_the_run(words, message, capsys):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize(("best", "update"), [("peak", 3), ("-peak", 1), (None, 4)])
+@pytest.mark.parametrize(("best", "update"), [("peak", 3), ("-peak", 1), ("step_reward", None)])
 def test_the_best_checkpoint_follows_its_metric_also_between_saves(best, update):
     words = (f"callbacks.p.id={HERE}:peak", "callbacks.p.kwargs.at=3", "rollout.length=7")
     trained(*words, f"checkpoint.best={best or 'null'}")
     found = Checkpoint.read(Path("run/checkpoints/best.safetensors"))
+    if update is None:  # a rollout is played by the weights from before its update
+        update = np.argmax([row["step_reward/agent"] for row in rows()])
     assert found.counters.updates == update and saved() == [4]
     assert newest().counters.best == found.counters.best
 

@@ -139,8 +139,8 @@ def finals(metrics, prefix="final/"):
 
 def test_each_episode_of_a_tensor_task_counts_once():
     (metrics,) = run(small_trainer(Timed, "rollout.envs=3", "rollout.length=9"), 1)
-    # Nine episodes of 1 step, four of 2 and one of 9.
-    assert finals(metrics) == pytest.approx({"age": 26 / 14, "long": 1 / 14, "odd": 18 / 10})
+    # Nine episodes of 1 step, four of 2 and one of 9. The ninth waits for the fifth of 2 steps.
+    assert finals(metrics) == pytest.approx({"age": 25 / 13, "long": 1 / 13, "odd": 17 / 9})
 
 
 def test_evaluation_takes_only_the_episodes_that_it_counts():

@@ -13,7 +13,7 @@ from enum import Enum
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from numbers import Number
 from pathlib import PurePath
-from pickle import loads
+from pickle import dumps, loads
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -22,7 +22,7 @@ import numpy as np
 from gymnasium import Space
 
 from mappo.errors import UsageError
-from mappo.system.imports import own_file
+from mappo.system.imports import is_own, own_file
 
 MOST_BYTES, MOST_ITEMS = 1 << 26, 100_000  # what is larger is data, which a worker loads itself
 _SCALARS = (type(None), Number, str, bytes, range, Enum, PurePath, np.generic, np.dtype, Space)
@@ -43,7 +43,11 @@ def module_settings() -> ModuleSettings:
         for name, value in _public_values(module):
             is_local = isinstance(value, FunctionType | type) and "<" in value.__qualname__
             made_by_import = is_local and value.__module__ == home
-            if not made_by_import and _is_setting(value, own) and (pickled := _pickled(value)):
+            if (
+                not (made_by_import or _is_nameless_import(value))
+                and _is_setting(value, own)
+                and (pickled := _pickled(value))
+            ):
                 found[home][name] = pickled
     return found
 
@@ -57,6 +61,15 @@ def _public_values(module: ModuleType) -> Iterator[tuple[Name, Any]]:
             for key, member in vars(value).items():
                 if not key.startswith("_") and not isinstance(member, FunctionType):
                     yield (name, key), member
+
+
+def _is_nameless_import(value: Any) -> bool:
+    """A package's class or function that its name does not find, so that it cannot travel."""
+    if not isinstance(value, FunctionType | type) or is_own(value):
+        return False
+    with suppress(Exception):
+        return not dumps(value)
+    return True
 
 
 def _is_setting(value: Any, own: Collection[str]) -> bool:
