@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # `as` marks a name as exported
     from mappo.inference.evaluation import Evaluation as Evaluation
     from mappo.inference.evaluation import evaluate as evaluate
     from mappo.inference.export import export_onnx as export_onnx
-    from mappo.inference.match import Score as Score
+    from mappo.inference.scorecard import Score as Score
     from mappo.models.inputs import ActorSpec as ActorSpec
     from mappo.models.inputs import CriticInputs as CriticInputs
     from mappo.models.inputs import CriticSpec as CriticSpec
@@ -50,7 +50,7 @@ _MODULES = {
     "errors": ("MappoError", "MappoWarning", "RunError", "UsageError"),
     "inference.demonstrations": ("Demonstrations",),
     "inference.evaluation": ("Evaluation", "evaluate"),
-    "inference.match": ("Score",),
+    "inference.scorecard": ("Score",),
     "inference.export": ("export_onnx",),
     "models.inputs": ("ActorSpec", "CriticInputs", "CriticSpec", "Inputs"),
     "models.memory": ("Memory",),

@@ -71,6 +71,8 @@ def _score(folder: Path, config: Config, scoring: Scoring, sources: dict[str, st
             (folder / SCORE).unlink()
     words = ["--json", f"--episodes={scoring.episodes}", f"--seed={config.seed}"]
     words += _trust(folder, config)
+    if scoring.sample is not None:
+        words.append("--sample" if scoring.sample else "--greedy")
     with redirect_stdout(StringIO()) as output:
         code = main(["eval", str(folder), *words, *scoring.overrides])
     if not code:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from mappo.cli.eval import add_mode_flags
 from mappo.cli.terminal import Parser, complain, printing_to_stderr, say, table
 from mappo.config import parse_overrides
 from mappo.errors import UsageError
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 ENTRANTS = (
     ("RUN", "a run folder, a policy file or a checkpoint"),
-    ("module:function, file.py:function", "a script: function(observation) gives an action"),
+    ("module:script, file.py:script", "a function or a class: script(observation) is an action"),
     ("random", "uniform over the legal actions"),
 )
 KEYS = (
@@ -64,11 +65,11 @@ def _hold(flags: Namespace, names: list[str], overrides: list[str]) -> tuple["Pl
 
     changes = read_changes(overrides)
     device = resolve_device(changes.get("device", "cpu"))
-    entrants = read_entrants(names, flags.pool, device, flags.trust)
+    entrants = read_entrants(names, flags.pool, device, flags.trust, flags.sample)
     arena = open_arena(sorted({x.run for x in entrants if x.run}), changes, flags.trust)
     if arena.no_sides and flags.kind == "rivals":
         raise arena.no_sides
-    conditions = Conditions(flags.episodes, not flags.greedy, flags.seed)
+    conditions = Conditions(flags.episodes, flags.seed)
     columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
     with Progress(
         *columns, console=console, transient=True, disable=not sys.stderr.isatty()
@@ -89,10 +90,9 @@ def _arguments(words: list[str]) -> tuple[Namespace, list[str], list[str]]:
         "In a cooperative task, show the returns of everyone with everyone as a partner.",
         f"entrants:\n{table(ENTRANTS)}\n\nkeys:\n{table(KEYS)}",
     )
-    add, rule = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add = parser.add_argument
     add("--episodes", type=float, default=100, metavar="N", help="of each lineup; 100 by default")
-    rule("--sample", action="store_true", help="every policy samples its actions: the default")
-    rule("--greedy", action="store_true", help="every policy takes its likeliest action")
+    add_mode_flags(parser)
     add("--pool", action="store_true", help="also enter the snapshots of each league run")
     add("--as", dest="kind", choices=("rivals", "partners"), help="the returns tell by default")
     add("--seed", type=int, default=0, metavar="N", help="0 by default")

@@ -25,10 +25,11 @@ PARTNERS = (
 
 def heading(played: Played, flags: Namespace) -> str:
     episodes = counted(flags.episodes, "episode")
-    manner = "greedy" if flags.greedy else "sampled"
-    return (
-        f"{played.arena.setup.env_id}, {episodes} per lineup, {manner} actions, seed {flags.seed}"
-    )
+    modes = set(played.modes.values())
+    parts = [str(played.arena.setup.env_id), f"{episodes} per lineup"]
+    if modes:
+        parts.append(f"{modes.pop()} actions" if len(modes) == 1 else "each policy in its own mode")
+    return ", ".join([*parts, f"seed {flags.seed}"])
 
 
 def text(played: Played, ranking: Ranking, flags: Namespace) -> str:
@@ -37,12 +38,14 @@ def text(played: Played, ranking: Ranking, flags: Namespace) -> str:
         name if list(map(str, agents)) == [name] else f"{name} ({listing(agents, most=3)})"
         for name, agents in arena.sides.items()
     ]
+    mixed = len(set(played.modes.values())) > 1
     rows = [["", "entrant", "rating" if rivals else "return", "95% interval", *ranking.columns]]
     for number, (name, rating) in enumerate(ranking.ratings.items(), 1):
         shown = "{:z,.0f}" if rivals else "{:z,.3f}"
-        interval = " to ".join(map(shown.format, _interval(rating) or ())) or "-"
+        interval = " to ".join(map(shown.format, rating.interval or ())) or "-"
         returns = [_with_margin(column.get(name)) for column in ranking.columns.values()]
-        rows.append([str(number), visible(name), shown.format(rating.value), interval, *returns])
+        label = f"{name} ({played.modes[name]})" if mixed and name in played.modes else name
+        rows.append([str(number), visible(label), shown.format(rating.value), interval, *returns])
     blocks = [f"{heading(played, flags)}\n{_wrapped('Sides: ' + ', '.join(sides))}", table(rows)]
     blocks += [f"{each.title}\n{_cross_table(each, ranking)}" for each in ranking.tables]
     legend = RIVALS if rivals else PARTNERS.format(" and league.sides" if arena.no_sides else "")
@@ -53,7 +56,7 @@ def text(played: Played, ranking: Ranking, flags: Namespace) -> str:
 def document(
     played: Played, ranking: Ranking, flags: Namespace, out: Path | None
 ) -> dict[str, Any]:
-    sides = played.arena.sides
+    sides, modes = played.arena.sides, set(played.modes.values())
     lineups = [
         {
             "players": dict(zip(sides, lineup, strict=True)),
@@ -65,12 +68,13 @@ def document(
         "format": 1,
         "env": played.arena.setup.env_id,
         "episodes": flags.episodes,
-        "sample": not flags.greedy,
+        "sample": None if len(modes) > 1 else "greedy" not in modes,
+        "modes": played.modes,
         "seed": flags.seed,
         "kind": "partners" if ranking.scores is None else "rivals",
         "sides": {name: list(map(str, agents)) for name, agents in sides.items()},
         "ratings": {name: x.value for name, x in ranking.ratings.items()},
-        "intervals": {name: _interval(x) for name, x in ranking.ratings.items()},
+        "intervals": {name: x.interval for name, x in ranking.ratings.items()},
         "scores": ranking.scores,
         "returns": ranking.returns,
         "means": {label: _means(column) for label, column in ranking.columns.items()},
@@ -92,20 +96,17 @@ def _cross_table(each: CrossTable, ranking: Ranking) -> str:
     )
 
 
-def _interval(measure: Measure) -> list[float] | None:
-    value, margin = measure.value, measure.margin
-    return None if margin is None else [value - margin, value + margin]
-
-
 def _means(column: Mapping[str, Measure]) -> dict[str, Any]:
-    return {name: {"mean": x.value, "interval": _interval(x)} for name, x in column.items()}
+    return {name: {"mean": x.value, "interval": x.interval} for name, x in column.items()}
 
 
 def _with_margin(measure: Measure | None) -> str:
     if measure is None:
         return "-"
-    margin = "" if measure.margin is None else f" +- {measure.margin:,.3f}"
-    return f"{measure.value:z,.3f}{margin}"
+    if measure.interval is None:
+        return f"{measure.value:z,.3f}"
+    longer_side = max(abs(end - measure.value) for end in measure.interval)
+    return f"{measure.value:z,.3f} +- {longer_side:,.3f}"
 
 
 def _wrapped(text: str) -> str:

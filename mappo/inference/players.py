@@ -19,7 +19,7 @@ from mappo.groups import assign_groups, single_out
 from mappo.inference.fixed_players import EarlierRun, PlayerSource, without_advice
 from mappo.models.players import Player
 from mappo.run import checkpoints
-from mappo.run.policy_file import SavedPolicy
+from mappo.run.policy_file import Mode, SavedPolicy
 from mappo.spec import EnvSpec
 
 BY_THE_POLICY = "null"  # as a value under `fixed`, in an evaluation
@@ -46,6 +46,11 @@ class Setup:
         return {name: self.config.fixed[name] for name in self.players}
 
     @property
+    def modes(self) -> dict[str, Mode]:
+        """By group, the mode of each fixed player that is a trained policy."""
+        return {k: x.actor.mode for k, x in self.players.items() if isinstance(x, EarlierRun)}
+
+    @property
     def opponents(self) -> dict[str, SavedPolicy]:
         """By the key that names it, each policy among the fixed players and the league's others."""
         players = {f"fixed.{name}": player for name, player in self.players.items()}
@@ -63,9 +68,11 @@ def load_players(
     adapt: bool = False,
     new_run: bool = False,
     restarts: Restarts | None = None,
+    sample: bool | None = None,
 ) -> Setup:
     """`env` makes one environment, in place of `env.id`. `held` has, by key, the opponents that
     need not be read from their paths. `restarts` is a count to share with another environment.
+    `sample` overrules the modes of the policies among the fixed players.
 
     With `adapt`, the environment may be another than the config was written for. Its groups and
     fixed players then count only where they fit, unless the user has just set them.
@@ -97,7 +104,9 @@ def load_players(
                 "groups."
             ) from None
 
-    players = {k: read(f"fixed.{k}").player(spec.groups[k], normalize) for k in fixed}
+    players = {
+        k: read(f"fixed.{k}").in_mode(sample).player(spec.groups[k], normalize) for k in fixed
+    }
     others = {name: pool_member(f"league.others.{name}") for name in config.league.others}
     return Setup(config, source, spec, device, players, others)
 

@@ -86,8 +86,11 @@ class Opponents:
             slots, chosen = tree_map(lambda x: x[: self.envs], (groups[name], actions[name]))
             on_side = slots.acting & (side_of == self.side[:, None])
             for number, opponent in enumerate(self.playing):
-                acting = on_side & (self.which == number)[:, None]
-                own, state = replace(slots, acting=acting), opponent.states[name]
+                here = (self.which == number)[:, None]
+                acting, state = on_side & here, opponent.states[name]
+                own = replace(
+                    slots, acting=acting, first=slots.first & here
+                )  # both may be one script
                 step = opponent.players[name].step(own, state, self.generator)
                 store(state, slice(None), step.state)
                 chosen = tree_map(partial(_where, acting), step.action, chosen)

@@ -3,7 +3,8 @@ import torch
 from gymnasium.spaces import Box, Discrete, Tuple
 
 from mappo import Callback, Config, GroupSpec, Slots, Trainer, UsageError, evaluate
-from mappo.inference.fixed_players import EarlierRun, ScriptedPlayer
+from mappo.inference.fixed_players import EarlierRun
+from mappo.inference.scripted_player import ScriptedPlayer
 from mappo.models.players import ActorState
 from mappo.models.random_player import RandomPlayer
 from tests.support.games import HERE, TINY, Encoder, first_legal, lively_policy, train

@@ -10,6 +10,7 @@ import numpy as np
 from mappo.algorithm.sides import cooperate, margins
 from mappo.errors import UsageError, listing
 from mappo.groups import difference
+from mappo.inference.intervals import Ends, mean_interval
 from mappo.inference.student import student_t
 from mappo.spec import cancel_out
 from mappo.studies.tournament.arena import Arena
@@ -26,7 +27,7 @@ Cells = dict[str, dict[str, float]]  # by row and column; a pair that cannot pla
 @dataclass(frozen=True)
 class Measure:
     value: float
-    margin: float | None  # half of its 95% interval; None for a single episode
+    interval: Ends | None  # 95%, where the episodes can give one
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,10 @@ def rank_rivals(played: Played) -> Ranking:
     for name, rating, error, linked in zip(
         names, found.ratings, found.errors, found.linked, strict=True
     ):
-        known = episodes > 1 and linked.sum() > 1
-        ratings[name] = Measure(float(rating), student_t(episodes - 1) * error if known else None)
+        ratings[name] = Measure(float(rating), None)
+        if episodes > 1 and linked.sum() > 1:
+            margin = student_t(episodes - 1) * error
+            ratings[name] = Measure(float(rating), (rating - margin, rating + margin))
     if not found.linked.all():
         apart = dict.fromkeys(listing(np.array(names)[row].tolist()) for row in found.linked)
         notes.append(
@@ -182,11 +185,7 @@ def _mean(returns: Sequence[np.ndarray]) -> float:
 
 def _measure(returns: Sequence[np.ndarray]) -> Measure:
     """The mean over several lineups. Their episodes of one number count as one draw."""
-    draws = np.mean(returns, 0)
-    if len(draws) == 1:
-        return Measure(_mean(returns), None)
-    error = float(draws.std(ddof=1)) / sqrt(len(draws))
-    return Measure(_mean(returns), student_t(len(draws) - 1) * error)
+    return Measure(_mean(returns), mean_interval(np.mean(returns, 0)))
 
 
 def _best_first(ratings: dict[str, Measure]) -> dict[str, Measure]:

@@ -9,7 +9,7 @@ import torch
 
 from mappo.errors import UsageError, listing
 from mappo.groups import stem
-from mappo.inference.fixed_players import PlayerSource, without_advice
+from mappo.inference.fixed_players import ActorInMode, PlayerSource, without_advice
 from mappo.models.players import Player
 from mappo.models.slot_mapping import SlotMapping
 from mappo.policy import Policy
@@ -55,16 +55,20 @@ class Entrant:
         groups = self.policy.groups.values() if self.policy else ()
         return [agent for group in groups for agent in group.agents]
 
-    def player(self, actor: str, group: GroupSpec, device: torch.device) -> Player | SlotMapping:
-        if self.policy:
-            return SlotMapping(self.policy.modules[actor], group.agents)
+    def player(self, actor: str, group: GroupSpec, device: torch.device) -> Player | ActorInMode:
+        if self.policy and self.source.mode:
+            mapping = SlotMapping(self.policy.modules[actor], group.agents)
+            return ActorInMode(mapping, self.source.mode)
         return self.source.player(group, normalize=False).to(device)
 
 
 def read_entrants(
-    words: Sequence[str], pool: bool, device: torch.device, trust: bool
+    words: Sequence[str], pool: bool, device: torch.device, trust: bool, sample: bool | None
 ) -> list[Entrant]:
-    """Sorted by name, so that nothing depends on the order of the words."""
+    """Sorted by name, so that nothing depends on the order of the words.
+
+    `sample` overrules the modes of their policies.
+    """
     if twice := [word for word in words if words.count(word) > 1]:
         raise UsageError(f"{twice[0]} is given twice. Name it once: it also plays with itself.")
     entrants = []
@@ -85,6 +89,7 @@ def read_entrants(
             "A tournament needs two entrants or more. Add another run, a checkpoint, a script or "
             "random, or --pool for the snapshots of a league."
         )
+    entrants = [replace(x, source=x.source.in_mode(sample)) for x in entrants]
     return sorted(entrants, key=lambda entrant: entrant.name)
 
 

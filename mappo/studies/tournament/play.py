@@ -10,6 +10,7 @@ import numpy as np
 
 from mappo.errors import MappoError, UsageError
 from mappo.inference.match import Match
+from mappo.run.policy_file import Mode
 from mappo.spec import AgentID, EnvSpec, GroupSpec
 from mappo.studies.tournament.arena import Arena
 from mappo.studies.tournament.entrants import Entrant
@@ -22,7 +23,6 @@ Actors = Mapping[tuple[str, str], dict[AgentID, str]]  # by entrant and side, wh
 @dataclass(frozen=True)
 class Conditions:
     episodes: int  # of each lineup
-    sample: bool
     seed: int
 
 
@@ -32,8 +32,9 @@ class Played:
 
     arena: Arena
     names: list[str]
-    returns: dict[Lineup, np.ndarray]  # [2, episodes, slots] as `Match.slot_returns`, side by side
+    returns: dict[Lineup, np.ndarray]  # [2, episodes, slots] each slot's return, and its agents
     notes: list[str]
+    modes: dict[str, Mode]  # of the entrants that are policies
 
     def by_side(self, lineup: Lineup) -> np.ndarray:
         """`[episodes, sides]`: the return per agent."""
@@ -71,6 +72,7 @@ def play(
         by_grouping[tuple(map(tuple, members.values()))][lineup] = list(members)
 
     returns: dict[Lineup, np.ndarray] = {}
+    shared = 0  # lineups in which the copies of the environment played the same episodes
     for grouping, alike in by_grouping.items():
         spec = _regrouped(setup.spec, grouping)
         match = Match(replace(setup, spec=spec), keep_envs=True)
@@ -82,20 +84,23 @@ def play(
                     for (key, group), (name, actor) in zip(spec.groups.items(), who, strict=True)
                 }
                 try:
-                    found = match.slot_returns(
-                        players, conditions.episodes, conditions.sample, conditions.seed
-                    )
+                    card = match.play(players, conditions.episodes, conditions.seed, by_slot=True)
                 except MappoError as error:
                     seats = ", ".join(map("{} as {}".format, lineup, arena.sides))
                     error.args = (f"With {seats}: {error}",)
                     raise
                 column = {
-                    agent: found[key][..., slot]
+                    agent: card.totals[key][[0, 2], :, slot]
                     for key, group in spec.groups.items()
                     for slot, agent in enumerate(group.agents)
                 }
                 returns[lineup] = np.stack([column[a] for x in arena.sides.values() for a in x], 2)
-    return Played(arena, list(by_name), dict(sorted(returns.items())), notes)
+                shared += card.shares_luck()
+    if 4 * shared > len(lineups):  # a few could look so by chance
+        returns = {lineup: x[:, :: card.envs] for lineup, x in returns.items()}  # of one copy
+        notes.append(card.shared_luck_note())
+    modes = {x.name: x.source.mode for x in entrants if x.source.mode}
+    return Played(arena, list(by_name), dict(sorted(returns.items())), notes, modes)
 
 
 def _find_actors(arena: Arena, entrants: Sequence[Entrant]) -> tuple[Actors, list[str]]:

@@ -48,9 +48,10 @@ def refused(capfd):
     return refused
 
 
-def leaning(path, logits, agents=("p_0", "p_1")):
+def leaning(path, logits, agents=("p_0", "p_1"), mode="sampled"):
     """A policy file for `Numbers` with these logits, whatever it sees."""
     policy = lively_policy(Numbers(1, "cpu", agents=agents).spec.groups, head_gain=1e-9)
+    policy.mode = mode
     for module in policy.modules.values():
         module.actor.head.bias.data = torch.tensor(logits, dtype=torch.float32)
     return str(policy.save(f"{path}.safetensors"))
@@ -117,12 +118,18 @@ def test_the_order_of_the_entrants_changes_nothing(held):
     assert found["ratings"] != held(*words, NUMBERS, "--seed", "1", episodes=30)["ratings"]
 
 
-def test_policies_sample_unless_told_otherwise_and_random_always_does(held):
-    high = leaning("high", [0, 0, 0.6931])  # 1/4, 1/4 and 1/2
-    sampled = held(high, ZERO, "random", NUMBERS, episodes=500)["returns"]
-    greedy = held(high, ZERO, "random", NUMBERS, "--greedy", episodes=500)["returns"]
-    assert (sampled[high][ZERO], greedy[high][ZERO]) == (pytest.approx(1.25, abs=0.1), 2)
-    assert greedy["random"][ZERO] == pytest.approx(1, abs=0.1)
+@pytest.mark.parametrize(
+    ("flags", "wanted", "sample"),
+    [([], [1.25, 2], None), (["--sample"], [1.25, 1.25], True), (["--greedy"], [2, 2], False)],
+)
+def test_each_policy_plays_in_its_own_mode_and_random_always_samples(held, flags, wanted, sample):
+    logits = [0, 0, 0.6931]  # 1/4, 1/4 and 1/2
+    names = [leaning(mode, logits, mode=mode) for mode in ("sampled", "greedy")]
+    found = held(*names, ZERO, "random", NUMBERS, *flags, episodes=500)
+    assert [found["returns"][name][ZERO] for name in names] == pytest.approx(wanted, abs=0.1)
+    assert found["returns"]["random"][ZERO] == pytest.approx(1, abs=0.1)
+    assert [found["modes"][name] == "greedy" for name in names] == [x == 2 for x in wanted]
+    assert found["sample"] is sample
 
 
 @pytest.mark.parametrize(
@@ -170,8 +177,8 @@ def test_runs_with_other_groups_models_and_memory_play_as_they_do_alone(held):
 def test_each_episode_has_its_own_row_whenever_it_ends():
     policy = lively_policy(Staggered.spec.groups)
     match = Match(evaluate(policy, "env.kwargs.lengths=[1,7]", episodes=1, env=Staggered).lineup)
-    found = match.slot_returns(match.players(policy), 599, True, 0)
-    assert found["a"][..., 0].tolist() == [([1, 7] * 300)[:599], [1] * 599]
+    found = match.play(match.players(policy), 599, 0, by_slot=True).totals
+    assert found["a"][[0, 2], :, 0].tolist() == [([1, 7] * 300)[:599], [1] * 599]
 
 
 def test_an_entrant_that_trained_one_side_plays_only_that(held, refused):
@@ -306,34 +313,3 @@ def test_the_pool_of_a_league_enters_as_it_was_at_each_step(held):
     assert returns["run@16"] == returns["then.safetensors"]
     assert returns["run@0"] != returns["run@16"] != returns["run@32"]
     assert set(held(earlier, "--pool")["ratings"]) == {earlier, f"{earlier}@0"}
-
-
-@pytest.mark.parametrize(
-    ("words", "reason"),
-    [
-        (["ppo.magnet=0.1"], "ppo.magnet"),
-        (["per_group.p.ppo.magnet=0.1"], "ppo.magnet"),
-        (["eval.sample=true"], "eval.sample=true"),
-        (["env.kwargs.rule=higher", "league.past=0.5", "rollout.envs=4"], "league.past"),
-        (["env.kwargs.rule=higher"], "zero-sum"),
-        (
-            ["env.kwargs.rule=higher", THREE, f"fixed.p_0={BY_PLACE}", f"fixed.p_1={ZERO}"],
-            "zero-sum",
-        ),
-        ([], None),
-    ],
-)
-def test_eval_warns_of_greedy_play_where_the_best_policy_may_be_mixed(words, reason, capfd):
-    train(
-        NUMBERS,
-        "env.kwargs.rule=sum",
-        *([] if "higher" in str(words) else ["env.kwargs.edge=1"]),
-        *words,
-    )
-    capfd.readouterr()
-    assert main(["eval", "run", "--episodes", "2", "--json"]) == 0
-    out, err = capfd.readouterr()
-    assert json.loads(out)["sample"] is False
-    assert (reason in err and "--sample" in err) if reason else not err
-    assert main(["eval", "run", "--episodes", "2", "--sample"]) == 0
-    assert not capfd.readouterr().err
