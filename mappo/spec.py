@@ -126,6 +126,10 @@ class BatchedEnv(Protocol):
     `render() -> uint8 [H, W, 3]` of environment 0, and, for an exact resume,
     `state_dict() -> dict[str, Tensor]` with `load_state_dict(state)`. It may declare
     `zero_sum = True`, and, in its own class body, `fits_cuda_graph = True`.
+
+    So that its resets can be spread out, it may have `cut_episodes(envs) -> View`, which starts new
+    episodes where the flags `envs [B]` are set. Only those rows of the view are read. It may then
+    declare `fixed_length`, if every episode lasts exactly so many steps.
     """
 
     spec: EnvSpec
@@ -141,6 +145,11 @@ class BatchedEnv(Protocol):
 
         Every action lies inside its space.
         """
+
+
+def can_cut(env: object) -> bool:
+    """Whether it has `cut_episodes`. One that inherits the method may turn it off."""
+    return getattr(env, "can_cut", hasattr(env, "cut_episodes"))
 
 
 def cancel_out(rewards: Iterable[Sequence[float]]) -> bool:

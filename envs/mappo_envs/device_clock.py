@@ -7,11 +7,11 @@ task itself would draw them.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from math import ceil, gcd
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from mappo.algorithm.execution import AS_WRITTEN, Replay
 from mappo.models.replayable import replayable
@@ -29,31 +29,37 @@ class DeviceClock:
     def __init__(self, task: "Lockstep", steps: int, replay: Replay = AS_WRITTEN) -> None:
         self._task, self._steps, self._replay = task, steps, replay
         self._length = task.length
-        self._stride = gcd(steps, task.length)  # between the steps on which an episode can end
-        self._most = ceil(steps / task.length)  # episodes that can start in one rollout
-        self._drawn = {k: x.new_zeros(self._most, *x.shape) for k, x in task._variables.items()}
-        self.now = torch.zeros((), dtype=torch.long, device=task.generator.device)
-        self._next = self.now.new_zeros(1)  # of the drawn episodes
+        self._stride = self._widest_stride()
+        self._spare = ceil(steps / task.length)  # a row after those that a rollout can need
+        self._drawn = {
+            k: x.new_zeros(self._spare + 1, *x.shape) for k, x in task._variables.items()
+        }
+        self.now = task._each_clock()  # [B]
+        self._next = torch.zeros_like(self.now)  # [B] of the drawn episodes
 
     def fits(self) -> bool:
-        """Whether episodes are still as long as when this was built, and none is overdue."""
-        return self._task.clock < self._task.length == self._length
+        """Whether episodes can end on the same steps as when this was built, and none is overdue."""
+        task = self._task
+        on_time = max(task._clocks()) < task.length == self._length
+        return on_time and self._stride == self._widest_stride()
 
     @contextmanager
     def rollout(self) -> Iterator[None]:
         """Inside, the task must take all its steps, whether its Python runs or a replay does."""
-        task, start = self._task, self._task.clock
-        starts, end = divmod(start + self._steps, task.length)
-        self._draw(starts)
-        self.now.fill_(start)
+        task, clocks = self._task, self._task._clocks()
+        self.now.copy_(task._each_clock())
         self._next.zero_()
+        self._draw(clocks)
         steps = self._replay.task_step(self.advance), self._replay.task_step(self.restart)
-        task.clock, task._device_clock = start % self._stride, self  # the same in every rollout
+        task.clock, task._device_clock = clocks[0] % self._stride, self  # the same in every rollout
         self._advance, self._restart = steps
         try:
             yield
         finally:
-            task.clock, task._device_clock = end, None
+            clocks = [(clock + self._steps) % self._length for clock in clocks]
+            task.clock, task._device_clock = clocks[0], None
+            if task.cohorts:
+                task.cohorts.clocks = clocks
             del self._advance, self._restart
 
     def step(self, actions: dict[str, Tree]) -> TimeStep:
@@ -68,25 +74,39 @@ class DeviceClock:
         self._task._observe()
 
     def restart(self) -> TimeStep:
-        """Start the next episode if this one is over. Returns the step that was just taken."""
+        """Start the next episode where this one is over. Returns the step that was just taken."""
         task, over = self._task, self.now == self._task.length
         final = None if task._terminates else tree_map(torch.clone, task._ordinary.view)
         for name, x in task._variables.items():
-            x.copy_(torch.where(over, self._drawn[name].index_select(0, self._next)[0], x))
-        self._next.add_(over).clamp_(max=self._most - 1)
+            drawn = self._drawn[name].gather(0, self._rows(self._next, x))[0]
+            x.copy_(drawn.where(task._by_env(over, x), x))
+        self._next.add_(over).clamp_(max=self._spare)
         self.now.masked_fill_(over, 0)
         task._observe()
-        step = tree_map(lambda x, y: x if x is y else x.where(over, y), task._last, task._ordinary)
-        return replace(step, final=final)
+        return task._ending(over, final)
 
-    def _draw(self, episodes: int) -> None:
-        variables = self._task._variables
+    def _widest_stride(self) -> int:
+        """Between the steps on which an episode can end. Cuts between rollouts leave it alone."""
+        first, *others = self._task._clocks()
+        return gcd(self._steps, self._length, *(clock - first for clock in others))
+
+    def _draw(self, clocks: list[int]) -> None:
+        """Once for each step that ends any episode. An environment keeps the draws of its own."""
+        variables, length = self._task._variables, self._length
         kept = tree_map(torch.clone, variables)
-        for index in range(episodes):
+        endings = {
+            step for clock in clocks for step in range(length - clock, self._steps + 1, length)
+        }
+        for step in sorted(endings):
             self._task._start()
+            ended_before = (self.now + (step - 1)) // length
             for name, x in variables.items():
-                self._drawn[name][index] = x
-        tree_map(torch.Tensor.copy_, variables, kept)
+                self._drawn[name].scatter_(0, self._rows(ended_before, x), x[None])
+        tree_map(Tensor.copy_, variables, kept)
+
+    def _rows(self, index: Tensor, variable: Tensor) -> Tensor:
+        """`index [B]` as an index into the episodes that are drawn for this variable."""
+        return self._task._by_env(index, variable).expand(1, *variable.shape)
 
 
 class PythonClock:

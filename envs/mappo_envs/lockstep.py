@@ -1,6 +1,7 @@
 """The batched protocol for tasks whose episodes all have the same time limit."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from zlib import crc32
 
 import numpy as np
@@ -14,6 +15,7 @@ from mappo.models.replayable import is_replayable, replayable
 from mappo.spec import EnvSpec, GroupSpec, Outcome, Slots, TimeStep, View
 from mappo.trees import Tree, tree_map
 from mappo_envs.arguments import count
+from mappo_envs.cohorts import Cohorts
 from mappo_envs.device_clock import DeviceClock, PythonClock
 from mappo_envs.staggered import StaggeredClock
 
@@ -33,9 +35,13 @@ class Lockstep(ABC):
 
     A task whose episodes can also end early passes `finished`. Its environments then fall out of
     step, and a `StaggeredClock` keeps the time of each.
+
+    A task whose own class body sets `env_axis` lets some of its episodes be cut, and `Cohorts` then
+    keep the time. Its rules must use `_at`, and keep all that an episode needs in `variables`.
     """
 
     all_slots_live = True
+    env_axis = -1  # of every variable: 0 or -1
 
     def __init__(
         self,
@@ -55,6 +61,7 @@ class Lockstep(ABC):
         self.num_envs = num_envs = count("num_envs", num_envs)
         self.length = length
         self.clock = 0  # steps taken in this episode
+        self.cohorts: Cohorts | None = None  # in the place of `clock`, while there are several
         self._device_clock: DeviceClock | None = None  # while that keeps the time
         self._no, self._yes = torch.tensor([False, True], device=device)
         self.generator = torch.Generator(device)
@@ -107,6 +114,8 @@ class Lockstep(ABC):
             return self.staggered.step(actions)
         if self._device_clock:
             return self._device_clock.step(actions)
+        if self.cohorts:
+            return self._step_cohorts(self.cohorts, actions)
         self.clock += 1
         with torch.inference_mode():  # spares each small operation autograd's bookkeeping
             self._advance(actions)
@@ -117,9 +126,27 @@ class Lockstep(ABC):
         self._restart()
         return TimeStep(self._last.view, self._last.outcomes, final, self._last.metrics)
 
+    @property
+    def can_cut(self) -> bool:
+        """A subclass may read `clock`, or keep more than `variables`, so it has to say so again."""
+        return bool(self.staggered) or "env_axis" in vars(type(self))
+
+    @property
+    def fixed_length(self) -> int | None:
+        return None if self.staggered else self.length
+
+    def cut_episodes(self, envs: Tensor) -> View:
+        if self.staggered:
+            self.staggered.now.masked_fill_(envs, 0)
+        else:
+            self._set_clocks(self._each_clock().masked_fill_(envs, 0))
+        self._restart_only(envs)
+        return self._last.view
+
     def repeats_after(self, steps: int) -> bool:
         """Whether rollouts of this many steps all run the same Python."""
-        return bool(self.staggered) or (steps % self.length == 0 and self.clock < self.length)
+        whole_episodes = steps % self.length == 0 and self.clock < self.length
+        return bool(self.staggered) or (whole_episodes and not self.cohorts)
 
     def clock_for_replay(
         self, steps: int, replay: Replay = AS_WRITTEN
@@ -133,7 +160,8 @@ class Lockstep(ABC):
 
     def state_dict(self) -> dict[str, Tensor]:
         saved = {name: tensor.clone() for name, tensor in self._saved().items()}
-        return saved | {"clock": torch.tensor(self.clock), "generator": self.generator.get_state()}
+        clock = self._each_clock() if self.cohorts else torch.tensor(self.clock)
+        return saved | {"clock": clock, "generator": self.generator.get_state()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self._saved().items():
@@ -145,7 +173,7 @@ class Lockstep(ABC):
                 )
         for name, tensor in self._saved().items():
             tensor.copy_(state[name])
-        self.clock = int(state["clock"])
+        self._set_clocks(state["clock"])
         stream = state["generator"].cpu().clone()
         if stream.shape == self.generator.get_state().shape:
             self.generator.set_state(stream)
@@ -157,19 +185,74 @@ class Lockstep(ABC):
         """There is nothing to release."""
 
     def _at(self, step: int) -> Tensor:
-        """Whether this many steps of the episode have been taken."""
+        """Whether this many steps of the episode have been taken: `[B]`, or one flag for all."""
         if self.staggered:
             return self.staggered.now == step
         if self._device_clock:
             return self._device_clock.now == step
+        if self.cohorts:
+            return self._each_clock() == step if step in self.cohorts.clocks else self._no
         return self._yes if self.clock == step else self._no
+
+    def _clocks(self) -> list[int]:
+        return self.cohorts.clocks if self.cohorts else [self.clock]
+
+    def _each_clock(self) -> Tensor:
+        if self.cohorts:
+            return self.cohorts.each_clock()
+        return torch.full((self.num_envs,), self.clock, device=self._no.device)
+
+    def _set_clocks(self, each: Tensor) -> None:
+        """From `[B]` clocks, or from one for all."""
+        clocks, member = each.to(self._no.device).unique(return_inverse=True)
+        self.clock = int(clocks[0])
+        self.cohorts = Cohorts(clocks.tolist(), member) if len(clocks) > 1 else None
+
+    def _step_cohorts(self, cohorts: Cohorts, actions: dict[str, Tree]) -> TimeStep:
+        cohorts.clocks = [clock + 1 for clock in cohorts.clocks]
+        with torch.inference_mode():
+            self._advance(actions)
+            self._observe()
+        if max(cohorts.clocks) < self.length:
+            return self._ordinary
+        final = None if self._terminates else tree_map(torch.clone, self._ordinary.view)
+        over = cohorts.each_clock() >= self.length
+        cohorts.clocks = [clock if clock < self.length else 0 for clock in cohorts.clocks]
+        self._restart_only(over)
+        return self._ending(over, final)
+
+    def _ending(self, over: Tensor, final: View | None) -> TimeStep:
+        """The step on which the episodes of `over [B]` end."""
+
+        def either(last: Tensor, ordinary: Tensor) -> Tensor:
+            return last if last is ordinary else last.where(_along(over, last, 0), ordinary)
+
+        return replace(tree_map(either, self._last, self._ordinary), final=final)
+
+    def _by_env(self, values: Tensor, variable: Tensor) -> Tensor:
+        """`values [B]`, in a shape that broadcasts to the variable's."""
+        return _along(values, variable, self.env_axis)
 
     def _saved(self) -> dict[str, Tensor]:
         return self._variables | ({"clocks": self.staggered.now} if self.staggered else {})
 
     def _restart(self) -> None:
-        self.clock = 0
+        self.clock, self.cohorts = 0, None
         if self.staggered:
             self.staggered.now.zero_()
         self._start()
         self._observe()
+
+    def _restart_only(self, envs: Tensor) -> None:
+        """`_start` draws for all environments, so the others are put back."""
+        kept = tree_map(torch.clone, self._variables)
+        self._start()
+        for name, x in self._variables.items():
+            x.copy_(x.where(self._by_env(envs, x), kept[name]))
+        self._observe()
+
+
+def _along(values: Tensor, like: Tensor, axis: int) -> Tensor:
+    shape = [1] * like.ndim
+    shape[axis] = -1
+    return values.view(shape)

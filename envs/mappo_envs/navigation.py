@@ -30,6 +30,7 @@ class Navigation(Lockstep):
     """
 
     fits_cuda_graph = True
+    env_axis = 0
 
     def __init__(
         self,

@@ -27,6 +27,7 @@ class Recall(Lockstep):
     """
 
     fits_cuda_graph = True
+    env_axis = 0
 
     def __init__(
         self,
@@ -74,12 +75,12 @@ class Recall(Lockstep):
     def _advance(self, actions: dict[str, Tensor]) -> None:
         right = (actions["agent"] == self.cue).float()  # [B, A]
         last = self._at(self.length)
-        self.reward["agent"].copy_(right.mean(1, keepdim=True) * last)
+        self.reward["agent"].copy_(right.mean(1, keepdim=True) * last.view(-1, 1))
         self._success.copy_(right.amin(1).where(last, nan))
 
     def _observe(self) -> None:
-        self._seen.zero_().scatter_(2, self.cue.unsqueeze(2), 1).mul_(self._at(0))
-        self._seen[..., -1].copy_(self._at(self._delay))
+        self._seen.zero_().scatter_(2, self.cue.unsqueeze(2), 1).mul_(self._at(0).view(-1, 1, 1))
+        self._seen[..., -1].copy_(self._at(self._delay).view(-1, 1))
 
 
 def _row(places: int) -> list[float]:

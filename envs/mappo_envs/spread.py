@@ -23,6 +23,7 @@ class Spread(ParticleTask):
     """
 
     fits_cuda_graph = True
+    env_axis = -1
 
     def __init__(
         self,

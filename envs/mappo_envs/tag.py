@@ -24,6 +24,7 @@ class Tag(ParticleTask):
     """
 
     fits_cuda_graph = True
+    env_axis = -1
 
     def __init__(
         self,

@@ -20,13 +20,16 @@ def regrouped(env: BatchedEnv, spec: EnvSpec, device: torch.device) -> BatchedEn
 
 @replayable
 class _Regrouped:
-    def __init__(self, env: BatchedEnv, spec: EnvSpec, device: torch.device) -> None:
+    def __init__(self, env: Any, spec: EnvSpec, device: torch.device) -> None:
         self.env, self.spec, self.num_envs = env, spec, env.num_envs
         self._outward = _Shuffle(env.spec, spec, device)
         self._inward = _Shuffle(spec, env.spec, device)
 
     def reset(self, seed: int) -> View:
         return self._view(self.env.reset(seed))
+
+    def cut_episodes(self, envs: Tensor) -> View:
+        return self._view(self.env.cut_episodes(envs))
 
     def step(self, actions: dict[str, Tree]) -> TimeStep:
         step = self.env.step(self._inward(actions))

@@ -72,6 +72,20 @@ class Collector:
         self.states = {k: networks.players[k].initial_state(envs) for k in networks.players}
         self.critic_memory = networks.initial_critic_memory(envs, view.first.device)
 
+    def cut(self, envs: Tensor, view: View) -> None:
+        """Where `envs [B]` is set, truncate the rollout's last step, and go on from `view`."""
+        rollout, cut = self.rollout, {}
+        for name, outcome in rollout.outcomes.items():
+            ended = outcome.terminated[-1] | outcome.truncated[-1]
+            cut[name] = envs[:, None] & rollout.inputs.groups[name].live[-1] & ~ended
+            outcome.truncated[-1] |= cut[name]
+        for name, final_values in rollout.final_values.items():
+            final_values[-1] = rollout.values[name][-1].where(cut[group_of(name)], final_values[-1])
+        rollout.done[-1] |= envs
+        new = dict(tree_items(view))
+        for path, x in tree_items(self.view):
+            x[envs] = new[path][envs]
+
     @torch.no_grad()
     def collect(self) -> Rollout:
         """Step every environment `length` times, and value all that was seen."""
@@ -102,6 +116,8 @@ class Collector:
         critic.catch_up(self.length)
         last = critic.after(self.length, self._critic_inputs(actors, self._own(view), states))
         store(rollout.values, self.length, last)
+        if self.abandoned is not None:
+            self._excuse(self.abandoned[..., None])
         carried = self.view, self.states, self.critic_memory  # a replay needs them in place
         store(carried, slice(None), (view, states, critic.memory))
         return rollout
@@ -124,6 +140,17 @@ class Collector:
         if self.opponents:
             return actors, critic, self.opponents.join_in(self.env.step, self.replay)
         return actors, critic, lambda view, actions: self.env.step(actions)
+
+    def _excuse(self, crashed: Tensor) -> None:
+        """Nothing happened on a step that crashed, so it is worth what it was worth before.
+
+        The critic's second look at that view would differ, by its memory or by the actions it sees.
+        """
+        rollout = self.rollout
+        for name, final_values in rollout.final_values.items():
+            final_values.copy_(rollout.values[name][:-1].where(crashed, final_values))
+        for outcome in rollout.outcomes.values():
+            outcome.waits.logical_or_(crashed & outcome.truncated)  # which is not discounted
 
     def _own(self, view: View) -> View:
         """Without the agents that a league's opponents play."""

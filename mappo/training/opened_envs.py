@@ -9,8 +9,9 @@ import torch
 from mappo.adapters.access import access_to
 from mappo.adapters.reach import Request
 from mappo.adapters.wrappers import EmptySlotRewards, TerminalTimeLimits, regrouped
+from mappo.algorithm.collector import Collector
 from mappo.algorithm.teams import DeathMasking
-from mappo.spec import BatchedEnv, View
+from mappo.spec import BatchedEnv, View, can_cut
 from mappo.system.global_streams import OwnStreams
 from mappo.system.seeds import stream_seed
 from mappo.training.build import RunParts
@@ -50,8 +51,25 @@ class OpenedEnvs:
         """`[B, A]` by group: under `env.reward=team`, who is kept live after its death."""
         return self._death_masking.dead if self._death_masking else None
 
+    @property
+    def can_cut(self) -> bool:
+        return can_cut(self.env)
+
+    @property
+    def fixed_length(self) -> int | None:
+        """The steps that every episode lasts, if a task declares that."""
+        return getattr(self.env, "fixed_length", None)
+
+    def cut_episodes(self, envs: torch.Tensor, collector: Collector) -> None:
+        """After a rollout, start new episodes where `envs [B]` is set."""
+        with self.streams(), torch.no_grad():
+            collector.cut(envs, self._regrouped.cut_episodes(envs))
+        for dead in (self.dead or {}).values():
+            dead[envs] = False
+        self.continue_from(collector.view)
+
     def continue_from(self, view: View) -> None:
-        """After a restore: note which slots the environment itself has live in this view."""
+        """Note which slots the environment itself has live in this view."""
         for name, live in self._rewards.live.items():
             live.copy_(view.groups[name].live)
             if self.dead:
@@ -59,6 +77,7 @@ class OpenedEnvs:
 
     def _wrap(self, parts: RunParts) -> BatchedEnv:
         keys, env = parts.plan.config.env, regrouped(self.env, parts.plan.spec, parts.device)
+        self._regrouped: Any = env
         self._rewards, self._death_masking = EmptySlotRewards(env), None
         if not getattr(self.env, "all_slots_live", False):
             env = self._rewards

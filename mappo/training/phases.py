@@ -46,7 +46,7 @@ class Phases:
             skipped = {(id(collector), "metrics"), (id(collector), "abandoned")}
             self._rollout = self._graph = graph(
                 "The rollout",
-                skipped=skipped | {(id(task), "clock")},
+                skipped=skipped | {(id(task), "clock"), (id(task), "cohorts")},
                 promised=None if self._built_in else task,
             )
         if why_not_update:
@@ -84,4 +84,5 @@ class Phases:
     def _set_clock(self) -> bool:
         """Returns whether the new clock can keep the time of the next rollout."""
         self._clock = self._task.clock_for_replay(self._collector.length, self._collector.replay)
+        self.task_changed()  # a graph holds the old clock's tensors
         return self._clock.fits()

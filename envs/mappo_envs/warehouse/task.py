@@ -39,6 +39,7 @@ class Warehouse(Lockstep):
     """
 
     fits_cuda_graph = True
+    env_axis = -1
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mappo.adapters.access import Access, Adapter, access_to
 from mappo.spaces import choices, leaves
-from mappo.spec import EnvSpec, GroupSpec, TimeStep, View
+from mappo.spec import EnvSpec, GroupSpec, TimeStep, View, can_cut
 from mappo.trees import Tree, tree_get
 
 
@@ -29,6 +29,13 @@ class MaskedByObservation(Adapter):
 
     def reset(self, seed: int) -> View:
         return self._with_masks(self.task.reset(seed))
+
+    @property
+    def can_cut(self) -> bool:
+        return can_cut(self.task)
+
+    def cut_episodes(self, envs: Tensor) -> View:
+        return self._with_masks(self.task.cut_episodes(envs))
 
     def step(self, actions: dict[str, Tree]) -> TimeStep:
         step = self.task.step(actions)

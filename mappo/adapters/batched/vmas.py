@@ -112,6 +112,10 @@ class VmasEnv(Adapter):
             observations = self._env.reset(seed=random.Random(int(seed)).getrandbits(32))
         return self._view(observations, first=~self._nowhere)
 
+    def cut_episodes(self, envs: Tensor) -> View:
+        with self._stream:
+            return self._view(self._restart(envs, None), first=envs)
+
     def step(self, actions: dict[str, Tree]) -> TimeStep:
         joint = {
             index: actions[key][:, slot].reshape(self.num_envs, -1)
@@ -163,14 +167,16 @@ class VmasEnv(Adapter):
                 when = moment(int(self._env.steps[index]), index)
                 raise error.error(f"agent {self._names[member]!r}", f"{when} returned")
 
-    def _restart(self, ended: Tensor, observations: list[Tree]) -> list[Tree]:
-        """Reset the environments that ended. The others keep their `observations`."""
+    def _restart(self, ended: Tensor, observations: list[Tree] | None) -> list[Tree]:
+        """Reset the environments that ended. The others keep their `observations`, if given."""
         indices = ended.nonzero().flatten().tolist()
         if len(indices) == self.num_envs:
             return self._env.reset()
-        if not indices:
+        if observations and not indices:
             return observations
         self._resets.reset(ended, indices)
+        if not observations:
+            return self._observe()
         fresh = tuple(self._observe())
         return list(tree_map(partial(where_ended, ended), fresh, tuple(observations)))
 

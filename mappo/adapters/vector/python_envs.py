@@ -74,6 +74,11 @@ class PythonEnvs(Adapter):
         self._deliver("view")
         return self._view
 
+    def cut_episodes(self, envs: Tensor) -> View:
+        self.supervisor.restart(envs.nonzero().flatten().tolist())
+        self._deliver("view")
+        return self._view
+
     def step(self, actions: dict[str, Tree]) -> TimeStep:
         for group, path, tensor in self._actions:
             tensor.copy_(tree_get(actions[group], path).detach())

@@ -41,7 +41,7 @@ class Restarts:
         warnings.warn(f"{message} {text}", MappoWarning, stacklevel=2)
 
 
-class CutEpisodes:
+class CrashedEpisodes:
     """Ends an interrupted episode where the actors last saw it, by a step in which nothing happens.
 
     That step pays nothing, is not discounted, and is truncated with the view from before it. Its

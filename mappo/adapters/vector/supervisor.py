@@ -12,7 +12,7 @@ from mappo.adapters.access import not_one_each
 from mappo.adapters.reach import Request
 from mappo.adapters.vector.arrays import MemoryMap
 from mappo.adapters.vector.pool import WorkerOptions, WorkerPool
-from mappo.adapters.vector.restarts import Crash, CutEpisodes, Restarts
+from mappo.adapters.vector.restarts import Crash, CrashedEpisodes, Restarts
 from mappo.adapters.vector.shard import Answer, Recipe, Shard
 from mappo.adapters.vector.watchdog import watch
 from mappo.errors import MappoWarning
@@ -37,8 +37,8 @@ class Supervisor:
             self.memory = np.zeros(plan.size, np.uint8)
             self._shards = Shard(recipe, self._all, self.memory)
             self._closed = watch(self._shards, workers.timeout)
-        self._cuts = CutEpisodes(plan.carve(self.memory))
-        self._seeds = random.Random(0)  # for the episodes of rebuilt environments
+        self._crashed = CrashedEpisodes(plan.carve(self.memory))
+        self._seeds = random.Random(0)  # for rebuilt environments, and after a cut
 
     def build(self) -> None:
         """A failure here ends the run: it is far more often a mistake than an accident."""
@@ -48,13 +48,20 @@ class Supervisor:
         history, self._new = self._history if self._new else (), False
         self._seeds.seed(f"restarts {seed}")
         self._take(self._shards.reset(seed, self._all, history, self._ready_for_a_crash()))
-        self._cuts.pending.clear()
+        self._crashed.pending.clear()
+
+    def restart(self, envs: list[int]) -> None:
+        """Start new episodes in some environments, between two steps."""
+        self._take(
+            self._shards.reset(self._seeds.getrandbits(31), envs, (), self._ready_for_a_crash())
+        )
+        self._crashed.pending = [index for index in self._crashed.pending if index not in envs]
 
     def step(self) -> bool:
         """Returns whether a crash has cut any episode."""
-        self._take(self._shards.step(tuple(self._cuts.pending), self._ready_for_a_crash()))
-        if abandons := bool(self._cuts.pending):
-            self._cuts.write_step()
+        self._take(self._shards.step(tuple(self._crashed.pending), self._ready_for_a_crash()))
+        if abandons := bool(self._crashed.pending):
+            self._crashed.write_step()
         return abandons
 
     def carry_out(self, request: Request) -> tuple[Any, ...]:
@@ -95,7 +102,7 @@ class Supervisor:
 
     def _ready_for_a_crash(self) -> bool:
         if self._restarts.left:
-            self._cuts.remember_view()
+            self._crashed.remember_view()
         return bool(self._restarts.left)
 
     def _take(self, answer: Answer) -> set[int]:
@@ -112,7 +119,7 @@ class Supervisor:
         while crashes:  # the new environments may crash too
             for crash in crashes:
                 self._restarts.spend(crash)
-                self._cuts.cut(crash.envs)
+                self._crashed.cut(crash.envs)
                 lost.update(crash.envs)
             time.sleep(pause)  # a port or a licence may take a while to be free again
             pause = min(2 * pause or FIRST_PAUSE, LONGEST_PAUSE)

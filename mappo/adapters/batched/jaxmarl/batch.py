@@ -66,6 +66,9 @@ class JaxBatch(Adapter):
         self._used[:] = True
         return self._tensors(self._spares[1])
 
+    def cut_episodes(self, envs: Tensor) -> View:
+        return self._tensors(self._restart(envs.cpu().numpy(), self._spares[1]))
+
     def step(self, actions: dict[str, Tree]) -> TimeStep:
         self.episodes, step = self._compiled.step(self.episodes, tree_map(self._array, actions))
         outcome = next(iter(step.outcomes.values()))  # all slots end together

@@ -84,6 +84,10 @@ class TorchRLEnv(Adapter):
         self._dead = {name: ~everywhere[:, None].expand(self._shape(g)) for name, g in groups}
         return self._view(self._data, everywhere, first=everywhere)
 
+    def cut_episodes(self, envs: Tensor) -> View:
+        self._restart(envs)
+        return self._view(self._data, envs, first=envs)
+
     def step(self, actions: dict[str, Tree]) -> TimeStep:
         groups = self._layout.groups
         for name, group in groups.items():
