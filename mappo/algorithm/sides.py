@@ -11,6 +11,7 @@ from mappo.spec import AgentID, EnvSpec
 Globs = Mapping[str, list[str]]
 Sides = dict[str, list[AgentID]]
 TOGETHER = 0.45  # a correlation of returns above which the sides do not compete
+LOPSIDED = 0.2  # of its even share of wins. A side that gets less is not playing to win
 
 
 def find_sides(
@@ -53,22 +54,40 @@ def cooperate(returns: np.ndarray, above: float = TOGETHER) -> bool | None:
 def margins(returns: np.ndarray) -> np.ndarray:
     """By how much each side's return `[..., sides]` exceeds the mean of the other sides'."""
     sides = returns.shape[-1]
-    return (sides * returns - returns.sum(-1, keepdims=True)) / (sides - 1)
+    found = (sides * returns - returns.sum(-1, keepdims=True)) / (sides - 1)
+    rounding = 1e-6 * np.abs(returns).max(-1, keepdims=True)  # which must not decide a draw
+    return np.where(np.abs(found) > rounding, found, 0)
 
 
-def score(mine: np.ndarray, theirs: np.ndarray) -> float:
-    """The chance that one of my margins beats one of theirs on the same side. A tie counts half.
+def has_winners(margins: np.ndarray) -> bool:
+    """Whether the sign of a margin `[games, sides]` says who did well, as in chess or football.
 
-    Players are compared on the same side, so this also holds where one side always earns more, as
-    in tag. In a game that is either won or lost, it is the share of wins over both seats.
+    It does not where one side nearly always earns more, as in tag, and only the amount differs.
     """
-    return float(placements(mine, theirs).mean())
+    least = LOPSIDED / margins.shape[1]
+    for side in margins.T:
+        wins, losses = side[side > 0], side[side < 0]
+        lopsided = min(len(wins), len(losses)) < least * (len(wins) + len(losses))
+        if lopsided and any(len(np.unique(x)) > 1 for x in (wins, losses)):
+            return False
+    return True
+
+
+def score(mine: np.ndarray, theirs: np.ndarray, winners: bool = True) -> float:
+    """Of my margins against theirs on the same side, from 0 to 1. `winners` is `has_winners`."""
+    return float(placements(mine, theirs, winners=winners).mean())
 
 
 def placements(
-    mine: np.ndarray, theirs: np.ndarray, weights: np.ndarray | None = None
+    mine: np.ndarray, theirs: np.ndarray, weights: np.ndarray | None = None, *, winners: bool
 ) -> np.ndarray:
-    """For each of my margins, the share of theirs, by weight, that it beats. A tie counts half."""
+    """The score of each of my margins against all of theirs, by weight, on the same side.
+
+    With `winners`, it is the usual one over both seats: 1 for a win and a half for a draw.
+    Without, it is the share of their margins that mine beats, where a tie counts half.
+    """
+    if winners:
+        return 0.5 + (np.sign(mine) - np.average(np.sign(theirs), weights=weights)) / 4
     order = np.argsort(theirs, kind="stable")
     total = np.append(0, np.cumsum(np.ones(len(theirs)) if weights is None else weights[order]))
     below, up_to = (np.searchsorted(theirs[order], mine, side) for side in ("left", "right"))

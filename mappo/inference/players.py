@@ -51,6 +51,12 @@ class Setup:
         return {k: x.actor.mode for k, x in self.players.items() if isinstance(x, EarlierRun)}
 
     @property
+    def keeps_state(self) -> bool:
+        """Whether one of the players remembers something that no checkpoint can hold."""
+        teams = (self.players, *self.league_others.values())
+        return any(player.keeps_state for team in teams for player in team.values())
+
+    @property
     def opponents(self) -> dict[str, SavedPolicy]:
         """By the key that names it, each policy among the fixed players and the league's others."""
         players = {f"fixed.{name}": player for name, player in self.players.items()}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mappo.algorithm.sides import margins, placements
+from mappo.algorithm.sides import has_winners, margins, placements
 
 KEPT = 256  # games for each member and each side that it plays
 PRIOR_GAMES = 4.0  # that are taken to have gone as the ratings expect
@@ -46,8 +46,9 @@ class Standings:
             _push(self.ended[member, turn], np.full(len(new), steps))
             self.kept[member, turn] = min(self.kept[member, turn] + len(new), KEPT)
         if self.games[member]:
-            self.scores[member] = self._score(member, np.ones((self._turns, KEPT)))
-            self.recent_scores[member] = self._score(member, self._weights(member, steps))
+            winners = has_winners(margins(self.returns[np.arange(KEPT) < self.kept[..., None]]))
+            self.scores[member] = self._score(member, np.ones((self._turns, KEPT)), winners)
+            self.recent_scores[member] = self._score(member, self._weights(member, steps), winners)
 
     def rate(self, steps: int) -> None:
         """The likeliest rating of the learner, in which older results count for less."""
@@ -83,14 +84,16 @@ class Standings:
         halvings = np.minimum((steps - self.ended[members]) / self._half_life, 100)
         return np.exp2(-halvings) * (np.arange(KEPT) < self.kept[members][..., None])
 
-    def _score(self, member: int, weights: np.ndarray) -> float:
+    def _score(self, member: int, weights: np.ndarray, winners: bool) -> float:
         """On each side, the learner's margins are held against those that the member had there."""
         filled = np.arange(KEPT) < self.kept[member][:, None]
         turn, weights = filled.nonzero()[0], weights[filled]
         found, scores = margins(self.returns[member][filled]), []
         for side in range(self._turns):
             mine, theirs = turn != side, turn == side
-            beaten = placements(found[mine, side], found[theirs, side], weights[theirs])
+            beaten = placements(
+                found[mine, side], found[theirs, side], weights[theirs], winners=winners
+            )
             scores.append(np.average(beaten, weights=weights[mine]))
         return float(np.mean(scores))
 

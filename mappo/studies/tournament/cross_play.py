@@ -7,7 +7,7 @@ from math import floor, log10, sqrt
 
 import numpy as np
 
-from mappo.algorithm.sides import cooperate, margins
+from mappo.algorithm.sides import cooperate, has_winners, margins
 from mappo.errors import UsageError, listing
 from mappo.groups import difference
 from mappo.inference.intervals import Ends, mean_interval
@@ -78,8 +78,9 @@ def are_partners(played: Played) -> bool:
 def rank_rivals(played: Played) -> Ranking:
     names, sides = played.names, list(played.arena.sides)
     by_side = {lineup: played.by_side(lineup) for lineup in played.returns}
+    winners = has_winners(margins(np.concatenate(list(by_side.values()))))
     pairs = {
-        (i, j): _compare(by_side, names, a, b)
+        (i, j): _compare(by_side, names, a, b, winners)
         for (i, a), (j, b) in combinations(enumerate(names), 2)
     }
     comparisons = {pair: each for pair, each in pairs.items() if each.games}
@@ -92,6 +93,11 @@ def rank_rivals(played: Played) -> Ranking:
         if episodes > 1 and linked.sum() > 1:
             margin = student_t(episodes - 1) * error
             ratings[name] = Measure(float(rating), (rating - margin, rating + margin))
+    if not winners:
+        notes.append(
+            "One side nearly always earns more here, so a score is not a share of wins. It is the "
+            "chance of doing better than the other entrant does on the same side."
+        )
     if not found.linked.all():
         apart = dict.fromkeys(listing(np.array(names)[row].tolist()) for row in found.linked)
         notes.append(
@@ -153,7 +159,9 @@ def rank_partners(played: Played) -> Ranking:
     return Ranking(_best_first(ratings), columns, [CrossTable(title, cells)], cells, None, [])
 
 
-def _compare(by_side: dict[Lineup, np.ndarray], names: Sequence[str], a: str, b: str) -> Comparison:
+def _compare(
+    by_side: dict[Lineup, np.ndarray], names: Sequence[str], a: str, b: str, winners: bool
+) -> Comparison:
     """On each side, `a` against `b` is held against `b` against `a`.
 
     If one of them cannot play the other sides, both are judged against the one that can, or else
@@ -169,7 +177,7 @@ def _compare(by_side: dict[Lineup, np.ndarray], names: Sequence[str], a: str, b:
                 break
         found += [(margins(by_side[x])[:, side], margins(by_side[y])[:, side]) for x, y in pairs]
         used |= {lineup for pair in pairs for lineup in pair}
-    return Comparison(found, sum(len(by_side[lineup]) for lineup in used))
+    return Comparison(found, sum(len(by_side[lineup]) for lineup in used), winners)
 
 
 def _alike(arena: Arena) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import log
 
 import numpy as np
@@ -17,17 +18,19 @@ class Comparison:
 
     margins: Sequence[tuple[np.ndarray, np.ndarray]]  # the first entrant's, and the second's
     games: int  # that they come from
+    winners: bool = True  # whether the game has any, as `has_winners` tells
 
     def score(self) -> float:
         """The first entrant's."""
-        return float(np.mean([score(mine, theirs) for mine, theirs in self.margins]))
+        return float(np.mean([score(mine, theirs, self.winners) for mine, theirs in self.margins]))
 
     def influence(self) -> np.ndarray:
         """`[episodes]`, whose mean varies from one tournament to the next as the score does.
 
-        This is the method of DeLong et al. (1988) for the area under a ROC curve.
+        Without winners, this is the method of DeLong et al. (1988) for the area under a ROC curve.
         """
-        each = [placements(a, b) - placements(b, a) for a, b in self.margins]
+        placed = partial(placements, winners=self.winners)
+        each = [placed(a, b) - placed(b, a) for a, b in self.margins]
         return np.mean(each, 0) - np.mean(each)
 
 

@@ -10,9 +10,9 @@ from mappo.studies.tournament.ratings import ELO, Comparison, fit
 STRENGTHS = np.array([-250.0, -100, 0, 50, 300])
 
 
-def compared(first, second):
+def compared(first, second, winners=True):
     """From the results of one entrant in the first seat, and of the other in the first seat."""
-    return Comparison([(first, second), (-second, -first)], 2 * len(first))
+    return Comparison([(first, second), (-second, -first)], 2 * len(first), winners)
 
 
 def won_or_lost(random, episodes, strengths=STRENGTHS):
@@ -36,7 +36,7 @@ def with_shared_luck(random, episodes):
         return strength / ELO - np.log(-np.log(special.ndtr(from_numpy(normal)).numpy()))
 
     pairs = combinations(enumerate(STRENGTHS), 2)
-    return {(i, j): compared(games(a), games(b)) for (i, a), (j, b) in pairs}
+    return {(i, j): compared(games(a), games(b), winners=False) for (i, a), (j, b) in pairs}
 
 
 @pytest.mark.parametrize("games", [won_or_lost, with_shared_luck])
