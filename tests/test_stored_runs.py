@@ -20,7 +20,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 RECORDED = json.loads((FIXTURES / "format-3-features" / "recorded.json").read_text())
 KEY = "a key for tests only"
 # What is settled before the update, and so holds also if the rules of learning are corrected.
-PLAY = ("step_reward/", "info/")  # the means over episodes follow another rule than they did
+# Not the means over episodes, which now count episodes by another rule.
+PLAY = ("env_steps", "step_reward/", "league/")
 COUNTED = ("optimizer_steps", "lr", "entropy_weight", "bonus", "length")
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
