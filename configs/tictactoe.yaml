@@ -2,3 +2,4 @@
 env:
   id: classic/tictactoe-v3
 steps: 600_000
+eval: {sample: false}  # both players see the whole board, so the best play needs no chance

@@ -129,7 +129,10 @@ class Trainer:
             began = perf_counter()
             metrics = self.loop.step(self._on_rollout)
             metrics = self._state.count(metrics, perf_counter() - began)
-            scores, video = self._monitors.after_update(lambda: self.policy, self.finished)
+            self._choice.forget()
+            if self.finished and self.config.eval.every_steps:  # so that it plays as it is saved
+                self._choice.settle(self.policy, self.counters)
+            scores, video = self._monitors.after_update(lambda: self.policy, metrics, self.finished)
             metrics |= scores
             self._hooks.call("on_update", self, metrics)
             self._life.record(metrics, video)
@@ -141,6 +144,8 @@ class Trainer:
                 if self._life.phase is Phase.BUILT:
                     self._start()
                 self._life.save_as_finished()
+                self._choice.settle(self.policy, self.counters)
+                self._life.save_in_mode(self._choice.mode)
                 self._hooks.call("on_end", self)
                 self.close()
 
@@ -229,7 +234,12 @@ class Trainer:
     @property
     def policy(self) -> Policy:
         """A copy of the actors as they are now. Further training leaves it as it is."""
-        return policy_of(self.parts)
+        return policy_of(self.parts, self._choice.mode)
+
+    @property
+    def mode_reason(self) -> str:
+        """Why `policy.mode` is what it is, in words."""
+        return self._choice.reason
 
     def _build(
         self, origin: Origin, env: Callable[..., Any] | None, own: OwnModels, callbacks: Callbacks
@@ -238,7 +248,7 @@ class Trainer:
         self.config, self.callbacks = run.config, run.callbacks
         self.parts, self.networks, self.loop = run.parts, run.parts.networks, run.loop
         self.envs = TrainingEnvs(run.life.reach_envs, run.state.env_calls)
-        self._life, self._state = run.life, run.state
+        self._life, self._state, self._choice = run.life, run.state, run.choice
         self._hooks, self._monitors, self._reusable = run.hooks, run.monitors, run.reusable
         self._script_notes = script_notes(run.state.description.identity.in_code)
 

@@ -117,12 +117,10 @@ def _closing(trainer: "Trainer", steps_before: int) -> str:
     if counters.env_steps == steps_before:
         done = f"This run already has its {counters.env_steps:,} steps."
     mappo, config = program("mappo"), trainer.config
-    sample = (
-        " --sample" if config.league.past or config.ppo.magnet or config.eval.sample is True else ""
-    )
+    done += f"\nThe policy's mode is {trainer.policy.mode}, since {trainer.mode_reason}."
     rated = [(f"{mappo} tournament {run} random --pool", "# rate it and its snapshots")]
     commands = [
-        (f"{mappo} eval {run}{sample}", "# score the policy; --video out.gif shows it"),
+        (f"{mappo} eval {run}", "# score the policy; --video out.gif shows it"),
         *(rated if config.league.past else []),
         (f"{program('tensorboard')} --logdir {run}", "# see the curves"),
         (f"{mappo} train --resume {run} steps={2 * config.steps}", "# train on"),

@@ -274,7 +274,7 @@ class LeagueConfig(Section):
     )
     others: dict[Text, Text] = key(
         {},
-        "league.others.NAME is also in the pool: random, a run, or module:callable",
+        "league.others.NAME is also in the pool: random, a run, or module:script",
         LEARNING | CODE,
     )
 
@@ -372,7 +372,7 @@ class Config(Section):
     )
     fixed: dict[Text, Text] = key(
         {},
-        "fixed.GROUP or .AGENT is not trained and plays as: random, a run, or module:callable",
+        "fixed.GROUP or .AGENT is not trained and plays as: random, a run, or module:script",
         LEARNING | CHANGEABLE | CODE | PLAY,
     )
     per_group: dict[Text, GroupConfig | None] = key(

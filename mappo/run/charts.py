@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tensorboard.plugins.custom_scalar import layout_pb2
 
-SCORES = ("return/", "final/", "eval/return/", "eval/final/", "league/rating")
+SCORES = ("return/", "final/", "eval/return/", "eval/final/", "eval/info/", "league/rating")
 # By section and title, a pattern for the start of the tags that a chart draws.
 CHARTS = {
     "Episodes": {

@@ -18,9 +18,10 @@ from mappo.errors import warn
 from mappo.models.copies import copied
 from mappo.models.networks import OwnModels
 from mappo.models.players import GroupPolicy
-from mappo.policy import Policy
+from mappo.policy import Policy, Provenance
 from mappo.run import policy_file
 from mappo.run.checkpoints import ENV_CALLS, Checkpoint
+from mappo.run.policy_file import Mode
 from mappo.run.recorder import Recorder
 from mappo.run.resume import Origin
 from mappo.system.global_streams import seeded_streams
@@ -32,6 +33,7 @@ from mappo.training.describe_run import describe_run, given_in_code
 from mappo.training.env_history import EnvHistory
 from mappo.training.lifecycle import Lifecycle
 from mappo.training.loop import Loop
+from mappo.training.mode_choice import ModeChoice
 from mappo.training.monitors import Monitors
 from mappo.training.periodic_evaluation import PeriodicEvaluation
 from mappo.training.state import Parts, TrainState
@@ -48,6 +50,7 @@ class Assembly:
     loop: Loop
     state: TrainState
     monitors: Monitors
+    choice: ModeChoice
     life: Lifecycle
     reusable: dict[str, Any]  # by key, what the user may have given to an earlier run too
 
@@ -72,7 +75,7 @@ def assemble(
         with description.same_files():
             evaluation = PeriodicEvaluation(parts, env)
         if config.eval.video or config.eval.env.kwargs:
-            evaluation.check(policy_of(parts))
+            evaluation.check(policy_of(parts, "sampled"))
 
         env_calls = EnvHistory()  # which the environments follow as they are opened
         if saved := resumed and resumed.parts_of(ranks.rank).get(ENV_CALLS):
@@ -86,8 +89,9 @@ def assemble(
             )
         undo.callback(loop.env.close)
         monitors = Monitors(config, parts, loop, evaluation, untrained)
+        choice = ModeChoice(parts, loop, env_calls.requests, resumed)
         state = TrainState(
-            loop, named, env_calls, description, partial(_describe_policy, parts), trainer
+            loop, named, env_calls, description, partial(_describe_policy, parts, choice), trainer
         )
         _bring_up(state, loop, resumed)
         undo.pop_all()
@@ -95,11 +99,13 @@ def assemble(
     life = Lifecycle(config, loop, state, monitors, Recorder(ranks, origin.folder))
     reusable = {key: x for key, x in given.items() if isinstance(x, torch.nn.Module)}
     reusable |= {f"callbacks.{name}": x for name, x in passed.items()}
-    return Assembly(config, parts, named, hooks, loop, state, monitors, life, reusable)
+    return Assembly(config, parts, named, hooks, loop, state, monitors, choice, life, reusable)
 
 
-def policy_of(parts: RunParts) -> Policy:
-    return Policy({name: copied(x) for name, x in _actors(parts).items()}, parts.policy_code)
+def policy_of(parts: RunParts, mode: Mode) -> Policy:
+    actors = {name: copied(x) for name, x in _actors(parts).items()}
+    provenance = Provenance(config=parts.plan.config, opponents=parts.setup.opponents)
+    return Policy(actors, parts.policy_code, mode, provenance)
 
 
 def _bring_up(state: TrainState, loop: Loop, resumed: Checkpoint | None) -> None:
@@ -124,5 +130,5 @@ def _actors(parts: RunParts) -> dict[str, GroupPolicy]:
     return {name: parts.networks.players[name] for name in parts.networks.trained}
 
 
-def _describe_policy(parts: RunParts) -> dict[str, Any]:
-    return policy_file.describe(_actors(parts), parts.policy_code)
+def _describe_policy(parts: RunParts, choice: ModeChoice) -> dict[str, Any]:
+    return policy_file.describe(_actors(parts), parts.policy_code, choice.mode)

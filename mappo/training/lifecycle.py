@@ -10,6 +10,7 @@ from typing import Any
 from mappo.config import Config
 from mappo.errors import RunError, UsageError, warn
 from mappo.run.device_failure import failure_of
+from mappo.run.policy_file import Mode
 from mappo.run.recorder import Recorder
 from mappo.system import signals
 from mappo.training import manual_changes
@@ -99,6 +100,13 @@ class Lifecycle:
         self.save()
         if self._stopped:
             self.recorder.note(stopped_at=self._state.counters.env_steps)
+
+    def save_in_mode(self, mode: Mode) -> None:
+        """Write the last update again if its policy turns out to play better another way."""
+        last = self._state.last
+        if last.policy["mode"] != mode:
+            self._state.last = replace(last, policy=last.policy | {"mode": mode})
+            self.save()
 
     def close(self) -> None:
         if self.phase is Phase.BUILT and self.recorder.was_opened:  # Ctrl-C has done the rest

@@ -32,14 +32,14 @@ class Monitors:
         self._histograms = Histograms(loop) if config.histograms and not loop.ranks.rank else None
 
     def after_update(
-        self, policy: Callable[[], Policy], last: bool
+        self, policy: Callable[[], Policy], metrics: dict[str, float], last: bool
     ) -> tuple[dict[str, Any], bytes | None]:
         """The metrics and the video of an evaluation, if one is due."""
         loop = self._loop
         warn(self._checks.watch(loop.collector.rollout))
         before = loop.env_steps - loop.steps_per_update
         if self._evaluation.due(before, loop.env_steps, last) and not loop.ranks.rank:
-            return self._evaluation.evaluate(policy())
+            return self._evaluation.evaluate(policy(), metrics)
         return {}, None
 
     def after_record(self, metrics: dict[str, float], counters: Counters, last: bool) -> None:

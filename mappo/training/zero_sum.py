@@ -4,8 +4,7 @@ from mappo.config import Config
 
 ADVICE = (
     "The rewards sum to zero, so plain self-play may go round in circles, and the return shows no "
-    "progress. Set ppo.magnet=0.2 against the circles, league.past=0.5 for a rating, and "
-    "eval.sample=true, since the best policy may be a mixed one."
+    "progress. Set ppo.magnet=0.2 against the circles, and league.past=0.5 for a rating."
 )
 
 
