@@ -11,7 +11,6 @@ from mappo.algorithm.sides import cooperate, has_winners, margins
 from mappo.errors import UsageError, listing
 from mappo.groups import difference
 from mappo.inference.intervals import Ends, mean_interval
-from mappo.inference.student import student_t
 from mappo.spec import cancel_out
 from mappo.studies.tournament.arena import Arena
 from mappo.studies.tournament.play import Lineup, Played, lineup_of, per_agent
@@ -86,13 +85,10 @@ def rank_rivals(played: Played) -> Ranking:
     comparisons = {pair: each for pair, each in pairs.items() if each.games}
     found, episodes = fit(len(names), comparisons), len(next(iter(by_side.values())))
     ratings, notes = {}, []
-    for name, rating, error, linked in zip(
-        names, found.ratings, found.errors, found.linked, strict=True
+    for name, rating, (low, high), linked in zip(
+        names, found.ratings.tolist(), found.intervals.tolist(), found.linked, strict=True
     ):
-        ratings[name] = Measure(float(rating), None)
-        if episodes > 1 and linked.sum() > 1:
-            margin = student_t(episodes - 1) * error
-            ratings[name] = Measure(float(rating), (rating - margin, rating + margin))
+        ratings[name] = Measure(rating, (low, high) if episodes > 1 and linked.sum() > 1 else None)
     if not winners:
         notes.append(
             "One side nearly always earns more here, so a score is not a share of wins. It is the "

@@ -1,4 +1,4 @@
-"""Ratings on the Elo scale, from one Bradley-Terry fit over all games, with their errors."""
+"""Ratings on the Elo scale, from one Bradley-Terry fit over all games, with intervals."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,11 @@ from math import log
 import numpy as np
 
 from mappo.algorithm.sides import placements, score
+from mappo.inference.student import student_t
 
 ELO = 400 / log(10)  # points for a factor of e in the odds
+UNSEEN_GAMES = 4  # decided ones that an interval allows for, in case nearly all were drawn
+PULLS = 3  # an interval reaches this many times further out than the drawn game pulled a rating in
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Fit:
     ratings: np.ndarray  # [entrants]
-    errors: np.ndarray  # [entrants] standard errors
+    intervals: np.ndarray  # [entrants, 2] of 95%
     linked: np.ndarray  # [entrants, entrants] by a chain of comparisons; such ratings average 0
 
 
@@ -69,17 +72,22 @@ def fit(entrants: int, comparisons: Mapping[tuple[int, int], Comparison]) -> Fit
             break
 
     # The gradient's variance: that of the games, and of the drawn ones as if they were counts.
-    noise = _games_variance(entrants, comparisons) + _laplacian(
-        prior * (expected**2 + expected.T**2)
-    )
-    variance = np.diag(inverse @ noise @ inverse).clip(min=0)
-    return Fit(ELO * strength, ELO * np.sqrt(variance), linked)
+    added = expected**2 + expected.T**2 + 2 * UNSEEN_GAMES * expected * expected.T
+    episodes = max((len(each.margins[0][0]) for each in comparisons.values()), default=1)
+    noise = _games_variance(entrants, episodes, comparisons) + _laplacian(prior * added)
+    errors = np.sqrt(np.diag(inverse @ noise @ inverse).clip(min=0))
+    margin = student_t(max(1, episodes - 1)) * errors
+    # Where losses are rare, a few too many of them say much more than a few too few.
+    outward = PULLS * inverse @ (prior * (expected - expected.T)).sum(1)
+    ends = [strength - margin + outward.clip(max=0), strength + margin + outward.clip(min=0)]
+    return Fit(ELO * strength, ELO * np.stack(ends, 1), linked)
 
 
-def _games_variance(entrants: int, comparisons: Mapping[tuple[int, int], Comparison]) -> np.ndarray:
+def _games_variance(
+    entrants: int, episodes: int, comparisons: Mapping[tuple[int, int], Comparison]
+) -> np.ndarray:
     """Of the entrants' wins. Episodes of one number share their seed, so they count as one draw."""
     influence = {pair: each.games * each.influence() for pair, each in comparisons.items()}
-    episodes = max(map(len, influence.values()), default=1)
     total = np.zeros((entrants, episodes))
     for (i, j), each in influence.items():
         total[i] += each

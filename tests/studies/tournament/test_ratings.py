@@ -49,8 +49,23 @@ def test_ratings_recover_known_strengths(games):
 def test_the_intervals_cover_the_truth_95_times_in_100(games):
     random = np.random.default_rng(0)
     fits = [fit(5, games(random, 100)) for _ in range(200)]
-    covered = [abs(x.ratings - STRENGTHS) < 1.984 * x.errors for x in fits]
-    assert 0.925 < np.mean(covered) < 0.975
+    covered = [(x.intervals[:, 0] < STRENGTHS) & (x.intervals[:, 1] > STRENGTHS) for x in fits]
+    assert 0.93 < np.mean(covered) < 0.975
+
+
+def drawn_mostly(random, won, lost, episodes=100):
+    one, other = random.choice([1.0, 0, -1], (2, episodes), p=[won, 1 - won - lost, lost])
+    return {(0, 1): compared(one, -other)}
+
+
+@pytest.mark.parametrize(("won", "lost"), [(0.2, 0), (0.01, 0), (0.02, 0), (0.995, 0.004)])
+def test_the_intervals_hold_where_wins_or_losses_are_rare(won, lost):
+    random, score = np.random.default_rng(0), 0.5 + (won - lost) / 2
+    low, high = np.array(
+        [fit(2, drawn_mostly(random, won, lost)).intervals[0] for _ in range(300)]
+    ).T
+    truth = 200 * log10(score / (1 - score))
+    assert ((low < truth) & (truth < high)).mean() >= 0.93
 
 
 def test_neither_the_order_of_the_entrants_nor_that_of_the_games_matters():
@@ -62,7 +77,7 @@ def test_neither_the_order_of_the_entrants_nor_that_of_the_games_matters():
         shuffled[place[j], place[i]] = compared(second[order], first[order])
     one, other = fit(5, games), fit(5, shuffled)
     assert other.ratings[place] == pytest.approx(one.ratings, abs=1e-6)
-    assert other.errors[place] == pytest.approx(one.errors, abs=1e-6)
+    assert other.intervals[place] == pytest.approx(one.intervals, abs=1e-6)
 
 
 def test_two_entrants_by_hand():
@@ -75,13 +90,15 @@ def test_one_who_never_loses_has_a_finite_rating_and_a_wide_interval():
     found = fit(2, {(0, 1): compared(np.ones(100), -np.ones(100))})
     assert found.ratings[0] == pytest.approx(ELO * log(200.5 / 0.5) / 2)
     # The usual error of log odds with half a count added to each outcome.
-    assert found.errors[0] == pytest.approx(ELO * sqrt(1 / 200.5 + 1 / 0.5) / 2, rel=0.01)
+    margin = 1.984 * ELO * sqrt(1 / 200.5 + 1 / 0.5) / 2
+    low, high = found.intervals[0] - found.ratings[0]
+    assert -low == pytest.approx(margin, rel=0.015) and high > 1.5 * margin
 
 
 def test_a_long_ladder_of_sure_wins_stays_finite_and_in_order():
     found = fit(30, won_or_lost(np.random.default_rng(0), 100, np.arange(30) * 3000.0))
     assert (np.diff(found.ratings) > 100).all()
-    assert np.isfinite(found.errors).all()
+    assert np.isfinite(found.intervals).all()
 
 
 def test_entrants_that_nothing_links_are_rated_apart():
