@@ -93,7 +93,7 @@ def _text(result: "Evaluation", flags: Namespace) -> str:
     episodes = counted(flags.episodes, "episode")
     heading = f"{episodes} of {lineup.env_id}, {result.mode} actions, seed {flags.seed}"
     lines = [heading, table(rows)]
-    if flags.episodes > 1 and any(score.low == score.high for score in result.scores.values()):
+    if any(x.low is not None and x.low == x.high for x in result.scores.values()):
         lines.append(
             "An interval of no width means that all episodes paid alike. Rare ones may not."
         )

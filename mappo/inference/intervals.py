@@ -35,18 +35,19 @@ def mean_interval(draws: np.ndarray) -> Ends | None:
 def share_luck(starts: np.ndarray, returns: np.ndarray, copies: int) -> bool:
     """Whether the copies of an environment draw the same random numbers.
 
-    `starts` `[episodes]` tells first observations apart, and `returns` is `[episodes, players]`.
-    Each `copies` episodes in a row are a *round*, with one episode of each copy. Such copies begin
-    the first round alike. So do those of a game with a fixed start, but there the later rounds
-    begin in the same way, and pay the same on average.
+    Each `copies` episodes in a row are a *round*, with one episode of each copy. `returns` is
+    `[episodes, groups]`, and `starts` tells first observations apart, for one round more.
+
+    Such copies begin the first round alike. So do those of a game with a fixed start, but there the
+    later rounds begin in the same way, and pay the same on average.
     """
     first, later = starts[:copies], starts[copies:]
-    if copies == 1 or not len(later) or (first != first[0]).any():
+    if copies == 1 or (first != first[0]).any():
         return False
     usual = ((later == first[0]).sum() + 1) / (len(later) + 1)
     if usual ** (copies - 1) < BY_CHANCE:
         return True
-    rounds = np.arange(len(starts)) // copies
+    rounds = np.arange(len(returns)) // copies
     return any(_chance_of_gaps(x, rounds) < BY_CHANCE / returns.shape[1] for x in returns.T)
 
 

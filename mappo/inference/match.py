@@ -109,8 +109,9 @@ class Match:
         with own_global_randomness(self._device), self._opened(envs, render) as opened:
             env, view = opened.start(env_seed, global_seed)
             states = {name: player.initial_state(envs) for name, player in players.items()}
+            next_starts = self._starts(view)
             while True:
-                frame, starts = opened.render(), {} if self._source.batched else _starts(view)
+                frame, starts = opened.render(), next_starts
                 live = {name: slots.live.clone() for name, slots in view.groups.items()}
                 first = {name: slots.first.clone() for name, slots in view.groups.items()}
                 with torch.no_grad():
@@ -125,12 +126,20 @@ class Match:
                 }
                 view, done = step.view, step.view.first
                 finished = done if step.abandoned is None else done & ~step.abandoned
-                yield PlayedStep(frame, starts, live, first, reward, done, finished, step.metrics)
+                next_starts = self._starts(view)
+                yield PlayedStep(
+                    frame, starts, next_starts, live, first, reward, done, finished, step.metrics
+                )
 
     def close(self) -> None:
         """Let go of the environments. A later call opens them again."""
         while self._kept:
             self._kept.popitem()[1].close()
+
+    def _starts(self, view: View) -> dict[int, int]:
+        """A batched environment has no separate copies that could repeat each other."""
+        begun = [] if self._source.batched else view.first.nonzero()[:, 0].tolist()
+        return {env: hash(tuple(_observed_bytes(view, env))) for env in begun}
 
     @contextmanager
     def _opened(self, envs: int, render: bool) -> Iterator[SeededEnvs]:
@@ -145,12 +154,7 @@ class Match:
                 self.close()
 
 
-def _starts(view: View) -> dict[int, int]:
-    """For each environment in which an episode begins, a hash of the real observations."""
-
-    def seen(env: int) -> Iterator[bytes]:
-        for slots in view.groups.values():
-            for _, x in tree_items(slots.observation):
-                yield x[env][slots.observed[env]].cpu().numpy().tobytes()
-
-    return {env: hash(tuple(seen(env))) for env in view.first.nonzero()[:, 0].tolist()}
+def _observed_bytes(view: View, env: int) -> Iterator[bytes]:
+    for slots in view.groups.values():
+        for _, x in tree_items(slots.observation):
+            yield x[env][slots.observed[env]].cpu().numpy().tobytes()

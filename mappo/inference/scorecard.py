@@ -22,7 +22,7 @@ class Score:
     mean: float
     """The mean over the episodes."""
     low: float | None
-    """The lower end of the mean's 95% interval, or `None` for a single episode."""
+    """The lower end of the mean's 95% interval, or `None` if only one episode counts."""
     high: float | None
     """The upper end of that interval."""
     std: float | None
@@ -36,9 +36,9 @@ class Score:
 @dataclass(frozen=True)
 class PlayedStep:
     frame: Any  # environment 0 before the step, if pictures are wanted
-    starts: dict[
-        int, int
-    ]  # by Python environment, a hash of the observations that begin an episode
+    # By Python environment in which an episode begins, a hash of its observations.
+    starts: dict[int, int]  # before the step
+    next_starts: dict[int, int]  # after it
     live: dict[str, Tensor]  # [B, A] before the step
     first: dict[str, Tensor]  # [B, A] before the step
     reward: dict[str, Tensor]  # [B, A]
@@ -66,7 +66,7 @@ class Scorecard:
         }
         self._number = np.arange(envs)  # of the episode that each environment is playing
         self._age = np.zeros(envs, int)
-        self._starts = np.arange(episodes)  # all unlike, until the steps say otherwise
+        self._starts = np.arange(episodes + envs)  # all unlike, until the steps say otherwise
         # By metric: [2, episodes] its last value and its mean; [2, envs] its sum and count so far.
         self._metrics: dict[str, np.ndarray] = defaultdict(lambda: np.full((2, episodes), np.nan))
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, envs)))
@@ -84,9 +84,7 @@ class Scorecard:
     def add(self, step: PlayedStep) -> None:
         counting, done = self._number < self.episodes, step.done.cpu().numpy()
         ended = counting & step.finished.cpu().numpy()
-        for env, start in step.starts.items():
-            if counting[env]:
-                self._starts[self._number[env]] = start
+        self._add_starts(step.starts, counting)
         for name in self._logs:
             self._add_rewards(name, step, ended)
         for name, values in step.metrics.items():
@@ -96,6 +94,7 @@ class Scorecard:
             self._metrics[name][1, self._number[ended]] = total / np.where(count, count, np.nan)
             sums[:, done] = 0
         self._number += self.envs * ended
+        self._add_starts(step.next_starts, ended)  # so that even one round has another to compare
         self._age = (self._age + 1) * (counting & ~done)
 
     def shares_luck(self) -> bool:
@@ -132,6 +131,11 @@ class Scorecard:
     def info(self) -> dict[str, float]:
         """Each metric's mean over an episode's steps, averaged over the episodes."""
         return self._metric_means(1)
+
+    def _add_starts(self, starts: dict[int, int], wanted: np.ndarray) -> None:
+        for env, start in starts.items():
+            if wanted[env]:
+                self._starts[self._number[env]] = start
 
     def _add_rewards(self, group: str, step: PlayedStep, ended: np.ndarray) -> None:
         reward, live, first = (x[group][None] for x in (step.reward, step.live, step.first))

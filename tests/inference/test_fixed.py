@@ -1,13 +1,26 @@
+import shutil
+
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, Tuple
 
-from mappo import Callback, Config, GroupSpec, Slots, Trainer, UsageError, evaluate
+from mappo import (
+    Callback,
+    Config,
+    GroupSpec,
+    MappoWarning,
+    Policy,
+    Slots,
+    Trainer,
+    UsageError,
+    evaluate,
+)
 from mappo.inference.fixed_players import EarlierRun
 from mappo.inference.scripted_player import ScriptedPlayer
 from mappo.models.players import ActorState
 from mappo.models.random_player import RandomPlayer
-from tests.support.games import HERE, TINY, Encoder, first_legal, lively_policy, train
+from tests.support.games import HERE, TINY, Counting, Encoder, first_legal, lively_policy, train
+from tests.support.trainers import small_trainer
 
 COUNTING = f"env.id={HERE}:Counting"
 SEES = Box(0, 100, (1,))
@@ -85,6 +98,8 @@ def test_a_fixed_group_is_shown_to_the_critic_and_is_not_trained(how, played):
         ("fixed.c=random", "names no group and no agent"),
         (f"fixed.b={HERE}:out_of_range", r"'b_0' returned 7.*Discrete\(4\)"),
         (f"fixed.b={HERE}:TINY", "must be a function"),
+        (f"fixed.b={HERE}:Counting", "__call__"),
+        (f"fixed.b={HERE}:Encoder", "no argument but `agent`.*'space'"),
         ("fixed={a: random, a_0: random, a_1: random}", "each of its agents is fixed"),
         ("fixed.b=unlike", r"action is Discrete\(2\)"),
         ("fixed.b=coded", "trust=true"),
@@ -106,3 +121,120 @@ def test_a_run_against_itself_plays_both_sides_by_one_rule(sample):
     )
     assert against == alone
     assert (len(set(against["b"].returns)) > 1) == sample
+
+
+def mostly_three(mode):
+    """Plays 3 greedily, and every action when it samples. Counting pays it its action."""
+    agents = {"a": ("a_0", "a_1"), "b": ("b_0",)}
+    groups = {name: GroupSpec(x, SEES, Discrete(4)) for name, x in agents.items()}
+    policy = lively_policy(groups, head_gain=1e-9)
+    for module in policy.modules.values():
+        module.actor.head.bias.data[3] = 0.1
+    policy.mode = mode
+    return policy.save(mode).parent
+
+
+@pytest.mark.parametrize(("mode", "played"), [("greedy", {3}), ("sampled", {0, 1, 2, 3})])
+def test_a_fixed_run_keeps_its_own_mode_in_training_and_in_evaluation(mode, played):
+    words = [COUNTING, f"fixed.b={mostly_three(mode)}", "rollout.length=32", "steps=64"]
+    words += ["eval.every_steps=64", f"eval.sample={mode == 'greedy'}"]
+    trainer = Trainer(Config.load(*TINY, *words), callbacks=(watch := Watch()))
+    assert (trainer.step()["eval/return/b"] == 9) == (mode == "greedy")
+    assert set(watch.paid.unique().tolist()) == played
+    for sample, wanted in ((None, mode), (True, "sampled"), (False, "greedy")):
+        result = evaluate(trainer.run_dir, sample=sample, episodes=10)
+        assert result.lineup.modes == {"b": wanted}
+        assert (result.scores["b"].mean == 9) == (wanted == "greedy")
+
+
+@pytest.mark.parametrize("mode", ["greedy", "sampled"])
+def test_a_member_of_a_league_keeps_its_own_mode(mode):
+    words = ["league.past=0.5", f"league.others.x={mostly_three(mode)}"]
+    with small_trainer(Counting, *words) as trainer:
+        (other,) = trainer.parts.setup.league_others.values()
+        seen, generator = slots(200), torch.Generator().manual_seed(0)
+        action = other["b"].step(seen, other["b"].initial_state(200), generator).action
+    assert set(action.flatten().tolist()) == ({3} if mode == "greedy" else {0, 1, 2, 3})
+
+
+class Counter:
+    """Plays the number of moves that it has made, and checks that against the step that it sees."""
+
+    def __init__(self, agent):
+        self.agent, self.moves = agent, 0
+
+    def __call__(self, observation, agent):
+        assert (agent, observation[0]) == (self.agent, self.moves)
+        self.moves += 1
+        return self.moves - 1
+
+
+COUNTER = "tests.inference.test_fixed:Counter"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["eval.every_steps=1", "eval.episodes=5"],
+        ["critic.actions=true", "env.kwargs.length=9", "env.max_steps=3"],
+        ["model.previous_action=true"],
+    ],
+)
+def test_a_class_has_an_instance_for_each_agent_environment_and_episode(words):
+    with small_trainer(Counting, f"fixed.a={COUNTER}", "rollout.length=4", *words) as trainer:
+        assert [trainer.step() for _ in range(4)][-1]["return/a"] == 0 + 1 + 2
+        result = evaluate(trainer.policy, env=Counting, episodes=40)
+    assert result.scores["a"].returns == [3] * 40
+
+
+def test_a_class_can_join_a_league():
+    words = [
+        "league.past=0.5",
+        f"league.others.counter={COUNTER}",
+        "league.sides={a: [a*], b: [b*]}",
+    ]
+    with small_trainer(Counting, *words, "rollout.length=4") as trainer:
+        assert "league/score/counter" in [trainer.step() for _ in range(12)][-1]
+
+
+class Idle:
+    def __call__(self, observation):
+        return 0
+
+
+def test_a_resume_does_not_put_a_new_instance_into_the_middle_of_an_episode():
+    train("env.id=mappo/recall", "fixed.agent_1=tests.inference.test_fixed:Idle")
+    with Trainer.resume("run", "steps=32") as trainer:
+        assert trainer.loop.collector.view.first.all()
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_policy_is_evaluated_by_the_rules_of_its_run(loaded):
+    words = [f"fixed.b={mostly_three('greedy')}", "env.max_steps=2", "env.kwargs.bonus=10"]
+    policy = train(*words, env=Counting)
+    policy = Policy.load("run") if loaded else policy
+    shutil.rmtree("greedy")  # the opponent is the one that the run met
+    score = evaluate(policy.to("cpu"), env=Counting, episodes=3).scores["b"]
+    assert (score.mean, score.length) == (2 * (3 + 10), 2)
+    score = evaluate(policy, f"fixed.b={HERE}:always_two", "env.max_steps=1", env=Counting).scores[
+        "b"
+    ]
+    assert score.mean == 2 + 10
+
+
+def test_a_loaded_policy_does_not_vouch_for_its_run(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+        train(COUNTING, f"fixed.b={HERE}:always_two")
+    policy = Policy.load("run")
+    with pytest.raises(UsageError, match=r"always_two.*trust"):
+        evaluate(policy, env=Counting)
+    assert evaluate(policy, trust=True, episodes=2).scores["b"].mean == 6
+
+
+def test_a_policy_whose_run_is_gone_says_so():
+    train(COUNTING, "env.max_steps=2")
+    policy = Policy.load("run")
+    shutil.rmtree("run")
+    with pytest.warns(MappoWarning, match="run is gone"):
+        assert evaluate(policy, env=Counting, episodes=2).scores["a"].length == 3

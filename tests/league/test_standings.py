@@ -41,16 +41,26 @@ def test_old_games_do_not_hold_the_rating_back_when_a_few_new_ones_join_them():
     assert standings.scores[0] == 48 / 256
 
 
+def test_a_draw_counts_half_a_win_in_the_rating():
+    standings, side = Standings(1, 1, 2, 2, half_life=1), np.arange(500) % 2
+    won = np.arange(500) % 5 == 0  # and the rest are drawn
+    standings.add(0, side, np.where(side[:, None] == [1, 0], 1.0, -1.0) * won[:, None], steps=0)
+    for _ in range(5):
+        standings.rate(0)
+    assert (standings.scores[0], standings.rating) == pytest.approx((0.6, 70.4), rel=0.001)
+
+
 def test_a_side_that_always_earns_more_does_not_decide_the_score():
     standings, side = Standings(1, 1, 2, 2, half_life=1), np.array([0, 0, 1, 1])
     standings.add(0, side, np.array([[10, -10], [30, -30], [20, -20], [40, -40]]), 0)
     assert standings.scores[0] == 0.75  # of the learner's 20 and 40 against 10 and 30
 
 
-@given(*[st.lists(st.sampled_from([-1.0, 1.0]), min_size=1, max_size=9)] * 2)
-def test_where_games_are_won_or_lost_the_score_is_the_share_of_wins_over_both_seats(mine, theirs):
+@given(*[st.lists(st.sampled_from([-2.0, -1.0, 0.0, 1.0]), min_size=1, max_size=9)] * 2)
+def test_the_score_is_the_share_of_wins_and_half_that_of_draws_over_both_seats(mine, theirs):
     mine, theirs = np.array(mine), np.array(theirs)
-    assert score(mine, theirs) == pytest.approx(((mine > 0).mean() + (theirs < 0).mean()) / 2)
+    seats = [(x > 0).mean() + (x == 0).mean() / 2 for x in (mine, -theirs)]
+    assert score(mine, theirs) == pytest.approx(np.mean(seats))
 
 
 def test_margins_by_hand():

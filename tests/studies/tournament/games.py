@@ -46,6 +46,10 @@ RULES = {
     "sum": lambda x: x.sum(1, keepdim=True).repeat(1, x.shape[1]),
     "own": lambda x: x,
     "mostly shared": lambda x: (3 * x + x.flip(1)) / 4,
+    "one in five": lambda x: (x - x.flip(1)).sign() * (torch.arange(len(x))[:, None] % 5 == 0),
+    "goals": lambda x: (
+        (x - x.flip(1)).sign() * torch.tensor([3, 1, 0, 0, -2]).repeat(len(x) // 5)[:, None]
+    ),
     "broken": lambda x: x / 0 * 0,
 }
 

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -11,7 +12,7 @@ from mappo.inference.match import Match
 from tests.inference.test_evaluation import Staggered
 from tests.studies.tournament.games import HERE, Numbers
 from tests.support.games import HERE as MODELS
-from tests.support.games import lively_policy, train
+from tests.support.games import Counting, lively_policy, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:All .* episodes so far lasted one step")
 
@@ -82,6 +83,38 @@ def test_both_seats_are_played_and_a_seat_that_always_wins_hides_nothing(held):
     returns = {tuple(x["players"].values()): list(x["returns"].values()) for x in found["lineups"]}
     assert (returns[BY_PLACE, ONE], returns[ONE, BY_PLACE]) == ([101, -1], [101, -1])
     assert found["scores"][ONE] == {BY_PLACE: 0.5, ZERO: 1}
+
+
+@pytest.mark.parametrize("rule", ["one in five", "goals"])
+def test_a_draw_counts_half_a_win_whatever_the_margins(held, rule):
+    found = held(ONE, ZERO, NUMBERS, f"env.kwargs.rule={rule}", episodes=500)
+    assert found["scores"][ONE][ZERO] == pytest.approx(0.6)
+    assert found["ratings"][ONE] - found["ratings"][ZERO] == pytest.approx(70.4, abs=0.2)
+
+
+class SameDeals(Counting):
+    """Every copy deals the same cards, whatever the seed."""
+
+    def __init__(self):
+        super().__init__(agents=("p_0", "p_1"), length=1)
+        self.cards = np.random.default_rng(0)
+
+    def reset(self, seed=None, options=None):
+        self.deal = self.cards.normal()
+        return super().reset()
+
+    def step(self, actions):
+        seen, _, *rest = super().step(actions)
+        lead = self.deal * (1 + actions["p_0"]) + actions["p_0"] - actions["p_1"]
+        return seen, {"p_0": lead, "p_1": -lead}, *rest
+
+
+def test_copies_that_deal_alike_count_as_one(held):
+    game = (ONE, ZERO, "env.id=tests.studies.tournament.test_tournament:SameDeals")
+    found = held(*game, episodes=96)
+    assert "96 count as 6" in found["notes"][0]
+    low, high = found["intervals"][ONE]
+    assert high - low > 150
 
 
 def test_turns(held):
