@@ -93,7 +93,7 @@ class ActorInMode:
 
 
 class EarlierRun(Player):
-    """Plays a saved policy, with that policy's own normalisers, memory and mode."""
+    """Plays a saved policy in a training, with that policy's own normalisers, memory and mode."""
 
     def __init__(
         self, group: GroupSpec, normalize: bool, actor: ActorInMode, saved: SavedPolicy
@@ -101,6 +101,9 @@ class EarlierRun(Player):
         super().__init__(group, normalize)
         self.actor = actor  # not a module, so its weights stay out of this run's
         self.saved = saved  # for the run's checkpoints
+        # A run that began against samples of a greedy policy goes on against them.
+        samples = saved.description.get("samples_in_training")
+        self._in_training = replace(actor, mode="sampled") if samples else actor
 
     def initial_state(self, batch: int) -> ActorState:
         return self.actor.initial_state(batch)
@@ -108,5 +111,5 @@ class EarlierRun(Player):
     def step(
         self, slots: Slots, state: ActorState, generator: torch.Generator | None
     ) -> PolicyStep:
-        choice = self.actor.step(slots, state, generator)
+        choice = self._in_training.step(slots, state, generator)
         return PolicyStep(self.preprocess(slots), choice.action, choice.state)

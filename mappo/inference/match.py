@@ -11,7 +11,7 @@ import torch
 from mappo.algorithm.episodes import EpisodeLog
 from mappo.errors import RunError
 from mappo.inference.eval_config import most_envs
-from mappo.inference.fixed_players import ActorInMode, mode_of
+from mappo.inference.fixed_players import ActorInMode, EarlierRun, mode_of
 from mappo.inference.players import Setup
 from mappo.inference.scorecard import PlayedStep, Scorecard
 from mappo.inference.scripted_player import ScriptedPlayer
@@ -36,10 +36,7 @@ class Match:
         """With `keep_envs`, the environments last from one call to the next, until `close`."""
         self._most_envs, self._keep_envs = most_envs(setup.config), keep_envs
         self._source, self._spec, self._device = setup.source, setup.spec, setup.device
-        self._fixed = {
-            name: (x.anew() if isinstance(x, ScriptedPlayer) else x).to(setup.device)
-            for name, x in setup.players.items()
-        }
+        self._fixed = {k: _for_match(x, setup.device) for k, x in setup.players.items()}
         self._kept: dict[tuple[int, bool], SeededEnvs] = {}
 
     def players(self, policy: Policy, sample: bool | None = None) -> Players:
@@ -152,6 +149,13 @@ class Match:
         finally:
             if not self._keep_envs:
                 self.close()
+
+
+def _for_match(player: Player, device: torch.device) -> Player | ActorInMode:
+    """A fixed player, with nothing in it that a training also changes."""
+    if isinstance(player, EarlierRun):
+        return player.actor
+    return (player.anew() if isinstance(player, ScriptedPlayer) else player).to(device)
 
 
 def _observed_bytes(view: View, env: int) -> Iterator[bytes]:

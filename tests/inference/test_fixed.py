@@ -15,7 +15,7 @@ from mappo import (
     UsageError,
     evaluate,
 )
-from mappo.inference.fixed_players import EarlierRun
+from mappo.inference.fixed_players import PlayerSource
 from mappo.inference.scripted_player import ScriptedPlayer
 from mappo.models.players import ActorState
 from mappo.models.random_player import RandomPlayer
@@ -23,6 +23,7 @@ from tests.support.games import HERE, TINY, Counting, Encoder, first_legal, live
 from tests.support.trainers import small_trainer
 
 COUNTING = f"env.id={HERE}:Counting"
+CPU = torch.device("cpu")
 SEES = Box(0, 100, (1,))
 
 
@@ -54,7 +55,7 @@ def test_a_script_gets_its_mask_and_is_asked_only_where_its_agent_acts():
 def test_an_earlier_run_plays_with_its_own_normalisers_and_memory():
     group = GroupSpec(("a",), SEES, Box(-9, 9, (2,)))
     policy = lively_policy({"a": group}, memory="gru")
-    player = EarlierRun(group, True, policy.actor_for(group), saved=None)
+    player = PlayerSource.read(str(policy.save("earlier")), CPU, False).player(group, True)
     recall = player.initial_state(4)
     for given in (slots(4), slots(4)):
         player.featurizer.update(50 * given.observation, given.observed)  # as its new run does
@@ -137,7 +138,7 @@ def mostly_three(mode):
 @pytest.mark.parametrize(("mode", "played"), [("greedy", {3}), ("sampled", {0, 1, 2, 3})])
 def test_a_fixed_run_keeps_its_own_mode_in_training_and_in_evaluation(mode, played):
     words = [COUNTING, f"fixed.b={mostly_three(mode)}", "rollout.length=32", "steps=64"]
-    words += ["eval.every_steps=64", f"eval.sample={mode == 'greedy'}"]
+    words += ["eval.every_steps=64", f"eval.sample={mode == 'greedy'}", "critic.actions=true"]
     trainer = Trainer(Config.load(*TINY, *words), callbacks=(watch := Watch()))
     assert (trainer.step()["eval/return/b"] == 9) == (mode == "greedy")
     assert set(watch.paid.unique().tolist()) == played

@@ -2,7 +2,6 @@
 
 import json
 import random
-import warnings
 from functools import partial
 
 import gymnasium
@@ -152,13 +151,12 @@ class World(Task):
 
 @pytest.mark.parametrize("shown", [True, False])
 def test_copies_that_share_their_luck_count_as_one(shown):
-    policy = coin("sampled")
     with pytest.warns(MappoWarning, match=r"48 count as 3\. .*reset\(seed"):
-        evaluate(policy, env=partial(World, 0, shown), episodes=48)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        results = [evaluate(policy, env=partial(World, x, shown), episodes=48) for x in range(20)]
-    assert sum(x.scores["agent"].low < 0 < x.scores["agent"].high for x in results) >= 18
+        result = evaluate(coin("sampled"), env=partial(World, 0, shown), episodes=48)
+    score = result.scores["agent"]
+    rounds = np.reshape(score.returns, (3, 16)).mean(1)
+    margin = 4.303 * rounds.std(ddof=1) / np.sqrt(3)
+    assert (score.low, score.high) == pytest.approx((score.mean - margin, score.mean + margin))
 
 
 def test_one_round_of_such_copies_is_one_episode():

@@ -40,16 +40,19 @@ class Numbers:
         return dict(zip(self.sizes, x.split(list(self.sizes.values()), 1), strict=True))
 
 
+def in_turn(stakes, x):
+    """`[B, 1]`: one of the stakes for each environment."""
+    return torch.tensor(stakes)[torch.arange(len(x)) % len(stakes), None]
+
+
 RULES = {
     "higher": lambda x: x * x.shape[1] - x.sum(1, keepdim=True),  # with two: mine minus theirs
     "cycle": lambda x: (x - x.flip(1) + 1) % 3 - 1,  # rock, paper, scissors
     "sum": lambda x: x.sum(1, keepdim=True).repeat(1, x.shape[1]),
     "own": lambda x: x,
     "mostly shared": lambda x: (3 * x + x.flip(1)) / 4,
-    "one in five": lambda x: (x - x.flip(1)).sign() * (torch.arange(len(x))[:, None] % 5 == 0),
-    "goals": lambda x: (
-        (x - x.flip(1)).sign() * torch.tensor([3, 1, 0, 0, -2]).repeat(len(x) // 5)[:, None]
-    ),
+    "one in five": lambda x: (x - x.flip(1)).sign() * in_turn([1, 0, 0, 0, 0], x),
+    "goals": lambda x: (x - x.flip(1)).sign() * in_turn([3, 1, 0, 0, -2], x),
     "broken": lambda x: x / 0 * 0,
 }
 
