@@ -25,7 +25,7 @@ EXAMPLES = """A MATCH is a line's label, an environment, some key=value words, o
 --metric, --only, --group, --label, --title and --range can be given several times.
 
 examples:
-  mappo report runs/critics --metric return --metric entropy
+  mappo report runs/critics --metric return --metric entropy --metric -final/distance
   mappo report runs/critics --format pdf --latex --x steps --width 5.5 \\
     --label critic.input=state MAPPO --label critic.input=local IPPO --title mappo/spread Spread"""
 
@@ -35,14 +35,14 @@ def run(words: list[str]) -> None:
     plot = PlotStyle(
         flags.format, flags.x, flags.smooth, flags.width, flags.columns, flags.interval
     )
-    metrics = list(dict.fromkeys(flags.metric or ["return"]))
+    metrics = list(dict.fromkeys(name.removeprefix("-") for name in flags.metric or ["return"]))
     folders, notes = find_runs(flags.paths)
     every = []
     for metric in metrics:
         runs, unread = read_runs(folders, metric)
         if not runs:
             raise UsageError(f"No run can be read. {unread[0]}")
-        every += arrange(runs, metric)
+        every += arrange(runs, metric, lower=f"-{metric}" in flags.metric)
     panels = select(every, Selection(flags.only, flags.group, flags.label, flags.title))
     tables = [tabulate(panel, plot.interval) for panel in panels]
     notes += unread + remarks(tables)
@@ -103,7 +103,9 @@ def _arguments(words: list[str]) -> Namespace:
     add("--out", metavar="DIR", help="FOLDER/report for one folder, and runs/report for several")
     add("--format", choices=("png", "svg", "pdf"), default="png", help="png by default")
     add("--latex", action="store_true", help="also write the tables as LaTeX")
-    repeated("--metric", "NAME", "such as entropy or final/won; return by default")
+    repeated(
+        "--metric", "NAME", "such as final/won, or -NAME if lower is better; return by default"
+    )
     repeated("--only", "MATCH", "show only these lines")
     repeated("--group", "NAME", "show only this group of agents")
     repeated("--label", "MATCH TEXT", "what to call a line")
@@ -114,7 +116,7 @@ def _arguments(words: list[str]) -> Namespace:
     add("--columns", type=int, metavar="N", help="panels side by side, with --x steps or time")
     add("--interval", choices=("t", "bootstrap"), default=PlotStyle.interval, help="t by default")
     repeated("--range", "MATCH ZERO ONE", "a task's values that are normalised to 0 and 1")
-    flags = parser.parse_intermixed_args(words)
+    flags = parser.parse_intermixed_args(_metrics_joined(words))
     for name, least, most in (("smooth", 0, 50), ("width", 2.5, 30), ("columns", 1, 12)):
         if (value := getattr(flags, name)) is not None and not least <= value <= most:
             raise UsageError(f"--{name} must be from {least} to {most}, but is {value:g}.")
@@ -123,6 +125,17 @@ def _arguments(words: list[str]) -> Namespace:
     if flags.columns and flags.width / flags.columns < 1:
         raise UsageError("A panel needs an inch. Give fewer --columns or a larger --width.")
     return flags
+
+
+def _metrics_joined(words: Sequence[str]) -> list[str]:
+    """argparse would take the second word of `--metric -NAME` for an option."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--metric"] and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _ranges(given: Iterable[Sequence[str]], panels: Sequence[Panel]) -> dict[str, Ends]:

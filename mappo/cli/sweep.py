@@ -7,6 +7,7 @@ from argparse import Namespace
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from mappo.cli.eval import add_mode_flags
 from mappo.cli.report import tables_text
 from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import parse_overrides
@@ -29,6 +30,7 @@ EXAMPLES = """examples:
   mappo sweep --seeds 3 --grid env.id=mappo/spread,mappo/reference
   mappo sweep spread --seeds 5 --eval env.id=mpe/simple_spread-v4
 
+A policy is scored in its own mode, unless you give --sample or --greedy.
 --grid and --eval take every word up to the next option. `mappo train --help` lists the keys."""
 
 
@@ -59,9 +61,9 @@ def run(words: list[str]) -> None:
             f"today's defaults: {visible(' '.join(sweep.kept))}. Another --out starts a new sweep."
         )
     needs = check(sweep.variants, flags.eval)
+    refuse_changed_code(sweep, needs)
     with sigterm_raises(), claimed(sweep):
-        refuse_changed_code(sweep, needs)
-        jobs = missing_jobs(sweep, needs, flags.episodes, flags.eval)
+        jobs = missing_jobs(sweep, needs, flags.episodes, flags.eval, flags.sample)
         gpus = survey() if any(need.gpu for need in needs) else ()
         host = device_memory(torch.device("cpu"))
         shares = share_out(jobs, flags.jobs, cpu_allowance(), gpus, host.free)
@@ -83,7 +85,7 @@ def _arguments(words: list[str]) -> tuple[Namespace, list[str]]:
         "sweep",
         "[PRESET | FILE.yaml] --seeds N [key=value ...] [--grid key=a,b ...] [options]",
         f"Train and score each point of a grid with each seed, in parallel: up to {MOST_RUNS:,} "
-        "runs.\nThe same command again finishes what is missing.",
+        "runs.\nThe same command again finishes what is missing, also with more seeds or values.",
         EXAMPLES,
     )
     add = parser.add_argument
@@ -98,14 +100,18 @@ def _arguments(words: list[str]) -> tuple[Namespace, list[str]]:
         help="to score; 300 in tensor tasks, else 100; 0 skips",
     )
     add("--eval", nargs="+", action="extend", default=[], metavar="key=value", help="for scoring")
+    add_mode_flags(parser)
     flags, words = parser.parse_known_args(words)
     for name in ("seeds", "jobs"):
         if (value := getattr(flags, name)) is not None and value < 1:
             raise UsageError(f"--{name} must be 1 or more, but is {value}.")
     if flags.episodes is not None:
         flags.episodes = episode_count(flags.episodes, least=0)
-    if flags.eval and flags.episodes == 0:
-        raise UsageError("--eval is for the scoring, which --episodes 0 skips. Drop one of them.")
+    if flags.episodes == 0 and (flags.eval or flags.sample is not None):
+        option = "--eval" if flags.eval else "--sample" if flags.sample else "--greedy"
+        raise UsageError(
+            f"{option} is for the scoring, which --episodes 0 skips. Drop one of them."
+        )
     return flags, words
 
 

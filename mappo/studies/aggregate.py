@@ -7,11 +7,14 @@ from itertools import permutations
 from pathlib import Path
 from statistics import fmean
 
+from mappo.errors import UsageError
 from mappo.studies.experiments import RETURNS, Line, Panel
 from mappo.studies.notes import some
-from mappo.studies.statistics import Ends, Interval, final_and_best, improvement, over_tasks
-from mappo.studies.tables import interval_text
-from mappo.studies.text import visible
+from mappo.studies.rules import CURVE, MODE, Rule, differing, marks, mode_of
+from mappo.studies.samples import measure
+from mappo.studies.statistics import Ends, Interval, improvement, optimality_gap, over_tasks
+from mappo.studies.tables import interval_text, so_many_of
+from mappo.studies.text import marked, visible
 
 STATISTICS = {"iqm": "IQM", "mean": "mean", "optimality_gap": "optimality gap"}
 MOST_PAIRED = 8  # methods; of more, each is compared with the first only
@@ -28,6 +31,20 @@ Values = dict[str, dict[Path, float]]  # by method and run
 class Number:
     value: float
     interval: Ends | None
+
+
+@dataclass(frozen=True)
+class Method:
+    """Its runs on the tasks of an aggregate."""
+
+    finished: int  # and have a number
+    seeds: int
+    marks: list[str]  # where its numbers were made under other rules than some others
+
+    @property
+    def remarks(self) -> list[str]:
+        failed = [f"{self.finished} of {self.seeds} runs"] if self.finished < self.seeds else []
+        return failed + self.marks
 
 
 @dataclass(frozen=True)
@@ -48,19 +65,21 @@ class Task:
 class Aggregate:
     metric: str
     title: str  # of the metric
-    measure: str  # greedy or final
+    measure: str  # final, or the mode of the scores
     interval: Interval
     tasks: list[Task]
     every_method: list[str]  # also those left out, in the order of the curves
+    methods: dict[str, Method]
     statistics: dict[str, dict[str, Number]]  # by method, and then as in STATISTICS
     improvements: dict[tuple[str, str], Number]  # that the first method beats the second
 
     def tables(self) -> list[tuple[str, list[list[str]]]]:
         """The title and the cells of the aggregates, and of the probabilities."""
         scores = [["method", "runs", *STATISTICS.values()]]
-        for method, row in self.statistics.items():
-            runs = sum(len(task.values[method]) for task in self.tasks)
-            scores.append([visible(method), str(runs), *(_text(x, 3) for x in row.values())])
+        for name, row in self.statistics.items():
+            method = self.methods[name]
+            runs = marked(so_many_of(method.finished, method.seeds), method.marks)
+            scores.append([visible(name), visible(runs), *(_text(x, 3) for x in row.values())])
         chances = [["method and opponent", "probability"]]
         chances += [[visible(name), _text(x, 2)] for name, x in self.pairs().items()]
         start = f"Across {len(self.tasks)} tasks"
@@ -73,7 +92,12 @@ class Aggregate:
         """Each pair once, since the other way round is 1 minus it."""
         order = list(self.statistics).index
         pairs = self.improvements.items()
-        return {f"{a} over {b}": x for (a, b), x in pairs if order(a) < order(b)}
+        named = self.named
+        return {f"{named(a)} over {named(b)}": x for (a, b), x in pairs if order(a) < order(b)}
+
+    def named(self, method: str) -> str:
+        """With all that a reader must know of its runs, for where no column says it."""
+        return marked(method, self.methods[method].remarks)
 
     def definitions(self) -> list[str]:
         ranges = [
@@ -82,7 +106,9 @@ class Aggregate:
         ]
         scale = f"Normalised 0 and 1 are: {'; '.join(ranges)}."
         if not all(task.given for task in self.tasks):
-            scale += " Unless given, they are the lowest and the highest value in these runs."
+            scale += " Unless given, they are the worst and the best value in these runs."
+        if self.metric not in RETURNS and all(task.zero < task.one for task in self.tasks):
+            scale += f" Higher is taken as better. If lower is, use --metric=-{self.metric}."
         texts = [
             scale,
             "IQM: the mean of the middle half of all runs. optimality gap: the mean shortfall from "
@@ -117,10 +143,10 @@ def aggregate(
     notes = _left_out("as they lack a method", [name for name in tasks if name not in whole])
     notes += _left_out("as only one task has them", [x for x in counts if x not in methods])
     scored = all(_scored_alike(tasks[name], methods) for name in whole)
-    measure = "greedy" if scored else "final"
+    column = "score" if scored else "final"
     if not scored and any(x.scores for name in whole for p in tasks[name] for x in p.lines):
         notes.append("The aggregate is of final, as not all of its runs were scored in one way.")
-    found = [_task(tasks[name], methods, measure, ranges.get(name)) for name in whole]
+    found = [_task(tasks[name], methods, column, ranges.get(name)) for name in whole]
     flat = [task.environment for task in found if task.zero == task.one]
     notes += _left_out("as all their values are equal and --range gives no scale", flat)
     found = [task for task in found if task.environment not in flat]
@@ -132,14 +158,15 @@ def aggregate(
         for method in methods
     }
     pairs = [x for x in permutations(methods, 2) if len(methods) <= MOST_PAIRED or methods[0] in x]
-    metric = panels[0].metric
+    described, rules = _methods([tasks[task.environment] for task in found], methods, column)
     return Aggregate(
-        metric=metric,
-        title=panels[0].titled(metric),
-        measure=measure,
+        metric=panels[0].metric,
+        title=panels[0].metric_title,
+        measure=mode_of(rules) if scored else "final",
         interval=interval,
         tasks=found,
         every_method=list(counts),
+        methods=described,
         statistics={method: _statistics(x, interval) for method, x in scores.items()},
         improvements={
             (a, b): Number(*improvement(scores[a], scores[b], interval)) for a, b in pairs
@@ -149,48 +176,73 @@ def aggregate(
 
 def _statistics(scores: Sequence[Sequence[float]], interval: Interval) -> dict[str, Number]:
     found = over_tasks(scores, interval)
-    gap = over_tasks([[max(0, 1 - x) for x in seeds] for seeds in scores], interval)
-    ends = gap.mean_interval and (max(0.0, gap.mean_interval[0]), gap.mean_interval[1])
     return {
         "iqm": Number(found.iqm, found.iqm_interval),
         "mean": Number(found.mean, found.mean_interval),
-        "optimality_gap": Number(gap.mean, ends),  # which is never negative
+        "optimality_gap": Number(*optimality_gap(scores, interval)),
     }
 
 
-def _task(panels: list[Panel], methods: list[str], measure: str, given: Ends | None) -> Task:
-    every = _values(panels, measure)
+def _task(panels: list[Panel], methods: list[str], column: str, given: Ends | None) -> Task:
+    every = _values(panels, column)
     values = {method: every[method] for method in methods}
     seen = [x for runs in values.values() for x in runs.values()]
     for panel, line in _lines(panels, methods):
         logged = [run.series[panel.group].values for run in line.runs if panel.group in run.series]
         seen += [float(x) for each in logged for x in (each.min(), each.max())]
-    name = panels[0].environment
-    zero, one = given or (min(seen), max(seen))
+    name, lower = panels[0].environment, panels[0].lower
+    if given and lower and given[0] < given[1]:
+        raise UsageError(
+            f"Lower is better for {panels[0].metric}, but the --range of {name} goes up from "
+            f"{given[0]:g} to {given[1]:g}. Give the worse value first."
+        )
+    zero, one = given or sorted((min(seen), max(seen)), reverse=lower)
     return Task(name, panels[0].titled(name), len(panels), values, zero, one, bool(given))
 
 
-def _values(panels: Sequence[Panel], measure: str) -> Values:
+def _values(panels: Sequence[Panel], column: str) -> Values:
     """One number for each run. Its groups are averaged, as they are not separate evidence."""
     found: dict[str, dict[Path, list[float]]] = {}
     for panel in panels:
         for line in panel.lines:
-            if measure == "greedy":
-                values = {run: panel.greedy(score) for run, score in line.scores.items()}
-            else:
-                series = {x.folder: x.series.get(panel.group) for x in line.runs}
-                values = {run: final_and_best(x.values)[0] for run, x in series.items() if x}
-            for run, value in values.items():
-                if value is not None:
-                    found.setdefault(line.method, {}).setdefault(run, []).append(value)
+            for run, value in measure(line, panel, column).values.items():
+                found.setdefault(line.method, {}).setdefault(run, []).append(value)
     return {method: {run: fmean(x) for run, x in runs.items()} for method, runs in found.items()}
 
 
+def _methods(
+    tasks: Sequence[Sequence[Panel]], names: Sequence[str], column: str
+) -> tuple[dict[str, Method], list[Rule]]:
+    """Each method, and the rules of all runs. Tasks may differ in their episodes and files."""
+    rules: dict[str, dict[Path, Rule]] = {name: {} for name in names}
+    lines: dict[str, dict[Path, Line]] = {name: {} for name in names}  # once for all groups
+    respects: set[str] = set()
+    for panels in tasks:
+        of_task = []
+        for panel, line in _lines(panels, names):
+            sample = measure(line, panel, column)
+            rules[line.method].update(zip(sample.values, sample.rules, strict=True))
+            lines[line.method][line.runs[0].folder] = line
+            of_task += sample.rules
+        respects |= differing(of_task)
+    every = [rule for each in rules.values() for rule in each.values()]
+    respects |= differing(every) & {MODE, CURVE}
+    methods = {}
+    for name in names:
+        runs = [run for line in lines[name].values() for run in line.runs]
+        methods[name] = Method(
+            finished=sum(run.finished and run.folder in rules[name] for run in runs),
+            seeds=sum(line.seeds for line in lines[name].values()),
+            marks=marks(list(rules[name].values()), respects),
+        )
+    return methods, every
+
+
 def _scored_alike(panels: Sequence[Panel], methods: Sequence[str]) -> bool:
-    """Whether every run has a greedy number, and all were scored with the same keys."""
-    greedy, lines = _values(panels, "greedy"), [line for _, line in _lines(panels, methods)]
+    """Whether every run has a score, and all were scored with the same keys."""
+    scores, lines = _values(panels, "score"), [line for _, line in _lines(panels, methods)]
     kinds = {score.scoring.overrides for line in lines for score in line.scores.values()}
-    return len(kinds) == 1 and all(len(greedy.get(x.method, ())) == len(x.runs) for x in lines)
+    return len(kinds) == 1 and all(len(scores.get(x.method, ())) == len(x.runs) for x in lines)
 
 
 def _lines(panels: Sequence[Panel], methods: Sequence[str]) -> list[tuple[Panel, Line]]:

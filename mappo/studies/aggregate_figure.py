@@ -22,7 +22,7 @@ def figure(found: Aggregate, plot: PlotStyle) -> Figure:
     methods, pairs = list(found.statistics), found.pairs()
     names = [
         [fill(visible(x), plot.characters(share), max_lines=3) for x in each]
-        for each, share in ((methods, 0.25), (pairs, 0.45))
+        for each, share in ((map(found.named, methods), 0.25), (pairs, 0.45))
     ]
     rows = [len(each) * (0.4 + max(x.count("\n") + 1 for x in each)) for each in names]
     heights = [plot.text_height * (rows[0] + 5), plot.text_height * (rows[1] + 3.5)]

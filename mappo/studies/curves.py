@@ -14,9 +14,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from mappo.studies.experiments import Line, Panel
 from mappo.studies.figures import COLOURS, file_of
 from mappo.studies.plot_style import PlotStyle
-from mappo.studies.runs import Series
-from mappo.studies.statistics import band, final_and_best, moving_mean
-from mappo.studies.text import counted, visible
+from mappo.studies.rules import curve_rule, differing, marks
+from mappo.studies.series import Series, moving_mean
+from mappo.studies.statistics import band
+from mappo.studies.text import counted, marked, visible
 
 POINTS, MOST_POINTS = 200, 1000  # per curve
 ROWS_PER_FIGURE = 8
@@ -67,16 +68,16 @@ def figure(
 
 
 def resampled(
-    curves: Sequence[tuple[np.ndarray, np.ndarray]], percent: float = DEFAULT.smooth
+    curves: Sequence[tuple[np.ndarray, ...]], percent: float = DEFAULT.smooth
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`[points]` and `[seeds, points]`: each seed's `(x, y)`, smoothed, where all have values.
+    """`[points]` and `[seeds, points]`: each `(x, y, weights)`, smoothed, where all have values.
 
     Seeds that joined or left along the way would move the mean although no run had changed.
     """
     smooth, points = [], POINTS
-    for x, y in curves:
+    for x, y, weights in curves:
         width = max(1, ceil(len(x) * percent / 100))
-        smooth.append((moving_mean(x, width), moving_mean(y, width)))
+        smooth.append((moving_mean(x, weights, width), moving_mean(y, weights, width)))
         points = max(points, min(len(x) // width, MOST_POINTS))
     first, last = max(x[0] for x, _ in smooth), min(x[-1] for x, _ in smooth)
     grid = np.linspace(first, last, points) if last > first else np.array([first])
@@ -121,7 +122,10 @@ def _draw_panel(
     for x, each in axes.items():
         for line in lines:
             series = _series(line, panel)
-            curves = [(s.steps if x == "steps" else s.seconds / seconds, s.values) for s in series]
+            curves = [
+                (s.steps if x == "steps" else s.seconds / seconds, s.values, s.weights)
+                for s in series
+            ]
             grid, seeds = resampled(curves, plot.smooth)
             style = styles.get(line.method, GREY)
             each.plot(grid, seeds.mean(0), marker="o" if len(grid) == 1 else None, **style)
@@ -143,15 +147,15 @@ def _draw_panel(
 
 
 def _styles(panels: Sequence[Panel], plot: PlotStyle) -> Styles:
-    """Where there are too many methods, those that end highest in some panel get one."""
+    """Where there are too many methods, those that end best in some panel get one."""
     places: dict[str, int] = {}
     for panel in panels:
         finals = {
-            line.method: np.mean([final_and_best(s.values)[0] for s in _series(line, panel)])
+            line.method: np.mean([s.final() for s in _series(line, panel)])
             for line in _drawn(panel)
         }
         for method, final in finals.items():
-            place = sum(other > final for other in finals.values())
+            place = sum(x < final if panel.lower else x > final for x in finals.values())
             places[method] = min(place, places.get(method, place))
     named = set(sorted(places, key=lambda method: places[method])[:MOST_NAMED])
     styles = {}
@@ -171,21 +175,30 @@ def _drawn(panel: Panel) -> list[Line]:
 
 
 def _legend(panels: Sequence[Panel], styles: Styles, plot: PlotStyle) -> list[tuple[str, Any]]:
-    """Each text with its style. A grid's is shared, so it names methods and counts no seeds."""
-    lines = [(line, len(_series(line, panel))) for panel in panels for line in _drawn(panel)]
-    unfinished = {line.method for line, _ in lines if not line.runs[0].finished}
+    """Each text with its style. A grid's is shared, so it counts seeds only if some are missing."""
+    lines: dict[str, list[tuple[Line, list[Series]]]] = {}
+    for panel in panels:
+        for line in _drawn(panel):
+            lines.setdefault(line.method, []).append((line, _series(line, panel)))
+    respects = differing(curve_rule(x) for each in lines.values() for _, s in each for x in s)
     entries = {}
-    for line, seeds in lines:
-        about = [counted(seeds, "seed")] if plot.x == "both" else []
-        if line.method in unfinished:
+    for method, each in lines.items():
+        series = [x for _, found in each for x in found]
+        seeds = sum(line.seeds for line, _ in each)
+        about = []
+        if len(series) < seeds:
+            about.append(f"{len(series)} of {seeds} {'seeds' if len(each) == 1 else 'curves'}")
+        elif plot.x == "both":
+            about.append(counted(seeds, "seed"))
+        if not all(line.finished for line, _ in each):
             about.append("unfinished")
-        text = visible(line.label if plot.x == "both" else line.method)
-        if about:
-            text += f" ({', '.join(about)})"
-        entries[line.method] = fill(text, plot.characters() - 6, max_lines=4)
+        about += marks([curve_rule(x) for x in series], respects)
+        text = marked(visible(each[0][0].label if plot.x == "both" else method), about)
+        entries[method] = fill(text, plot.characters() - 6, max_lines=4)
     others = len(entries.keys() - styles.keys())
     named = [(text, styles[method]) for method, text in entries.items() if method in styles]
-    return [*named, (f"{others} more that end lower", GREY)] if others else named
+    worse = "higher" if panels[0].lower else "lower"
+    return [*named, (f"{others} more that end {worse}", GREY)] if others else named
 
 
 def _draw_legend(

@@ -16,7 +16,8 @@ from mappo.studies.scores import SavedScore
 Settings = dict[str, str]
 Signature = frozenset[tuple[str, str]]
 
-RETURNS = ("return", "eval/return")  # the metrics that a greedy score can stand beside
+RETURNS = ("return", "eval/return")  # the metrics that a score can stand beside
+SCORED = ("final/", "eval/final/", "eval/info/")  # the others that it has a number for
 FEW_KEYS = 3
 
 
@@ -31,7 +32,13 @@ class Line:
 
     @property
     def seeds(self) -> int:
-        return len(self.runs) + len(self.unfinished)
+        """With those that have failed, also before their first update."""
+        unstarted = {folder for run in self.runs for folder in run.unstarted}
+        return len(self.runs) + len(self.unfinished) + len(unstarted)
+
+    @property
+    def finished(self) -> int:
+        return sum(run.finished for run in self.runs)
 
     @property
     def scores(self) -> dict[Path, SavedScore]:
@@ -47,7 +54,8 @@ class Panel:
     metric: str
     group: str  # empty if the metric belongs to none, or was never logged
     lines: list[Line]
-    titles: Mapping[str, str] = field(default_factory=dict)  # the user's, for the three names above
+    lower: bool = False  # whether lower values of the metric are better
+    titles: Mapping[str, str] = field(default_factory=dict)  # the user's, for the first three
 
     def titled(self, name: str) -> str:
         return self.titles.get(name, name)
@@ -78,15 +86,23 @@ class Panel:
     @property
     def scored(self) -> bool:
         """Whether a score has a number for this metric."""
-        return self.metric in RETURNS or self.full_metric.startswith(("final/", "eval/final/"))
+        return self.metric in RETURNS or self.full_metric.startswith(SCORED)
 
-    def greedy(self, score: SavedScore) -> float | None:
+    @property
+    def metric_title(self) -> str:
+        title = self.titled(self.metric)
+        return f"{title} (lower is better)" if self.lower else title
+
+    def score_of(self, score: SavedScore) -> float | None:
         if self.metric in RETURNS:
             return score.returns.get(self.group)
         return score.per_episode.get(self.full_metric.removeprefix("eval/"))
 
 
-def arrange(runs: Sequence[Run], metric: str) -> list[Panel]:
+def arrange(runs: Sequence[Run], metric: str, lower: bool = False) -> list[Panel]:
+    """A run's `checkpoint.best=-METRIC` says that lower is better, as `lower` does."""
+    declared = (f"-{prefix}{metric.removeprefix('eval/')}" for prefix in ("", "eval/"))
+    lower = lower or not {run.config.checkpoint.best for run in runs}.isdisjoint(declared)
     if metric != "return" and not any(run.series for run in runs):
         raise _unknown(metric, {name for run in runs for name in run.logged})
     environments, panels = _environments(runs), []
@@ -95,7 +111,7 @@ def arrange(runs: Sequence[Run], metric: str) -> list[Panel]:
         groups = list(dict.fromkeys(group for line in lines for group in _groups(line, metric)))
         for group in groups or [""]:
             shown = [x for x in lines if group in (_groups(x, metric) or [group])]
-            panels.append(Panel(environment, metric, group, shown))
+            panels.append(Panel(environment, metric, group, shown, lower))
     return panels
 
 

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from io import StringIO
 
 from mappo.studies.aggregate import Aggregate
-from mappo.studies.statistics import Estimate
-from mappo.studies.tables import MEASURES, Table, definitions
+from mappo.studies.rules import MODE, OLD_CURVE
+from mappo.studies.statistics import Estimate, estimate
+from mappo.studies.tables import MEASURES, Result, Table, definitions
 from mappo.studies.text import visible
 
 PARTS = ("seeds", "mean", "low", "high", "iqm", "iqm_low", "iqm_high")  # of an estimate
+MODES = ("sampled", "greedy")  # each has the scores of the seeds that played in it
 
 
 def markdown(
@@ -33,29 +35,31 @@ def markdown(
 def comma_separated(tables: Sequence[Table]) -> str:
     per_episode = sorted({name for table in tables for name in table.episode_metrics})
     heading = ["environment", "group", "metric", "run", "seeds", "finished", "steps", "seconds"]
-    heading += [*(f"{measure}_{part}" for measure in MEASURES for part in PARTS), "scoring"]
+    heading += [*(f"{measure}_{part}" for measure in MEASURES + MODES for part in PARTS)]
+    heading += ["mode", "scoring", "old_curves"]
     heading += [f"{name}_{part}" for name in per_episode for part in (*PARTS, "source")]
     rows: list[Sequence[object]] = [[*heading, "notes", "interval"]]
     for table in tables:
         panel = table.panel
         for result in table.results:
             row: list[object] = [panel.environment, panel.group, panel.metric, result.line.label]
-            row += [result.line.seeds, result.finished]
+            row += [result.line.seeds, result.line.finished]
             row += [round(result.steps), round(result.seconds, 3)]
-            row += [x for measure in MEASURES for x in _numbers(result.measures[measure])]
-            row.append(str(result.scoring or ""))
+            row += [x for name in MEASURES for x in _numbers(result.cells[name].estimate)]
+            row += _scores_by_mode(result, table)
+            row.append(sum(OLD_CURVE in x.values() for x in result.cells["final"].sample.rules))
             for name in per_episode:
-                source, found = result.per_episode.get(name, ("", None))
-                row += [*_numbers(found), source]
+                cell = result.cells.get(name)
+                found = cell.estimate if cell else None
+                row += [*_numbers(found), cell.sample.source if cell and found else ""]
             rows.append([*row, " ".join(result.notes), table.interval])
     return _csv(rows)
 
 
 def aggregate_files(aggregates: Sequence[Aggregate]) -> dict[str, str]:
     """The aggregates, and each run's number that went into them, as CSV."""
-    summary: list[Sequence[object]] = [
-        ["metric", "measure", "statistic", "method", "against", "value", "low", "high"]
-    ]
+    heading = ["metric", "measure", "statistic", "method", "against", "value", "low", "high"]
+    summary: list[Sequence[object]] = [[*heading, "runs", "finished", "rules"]]
     runs: list[Sequence[object]] = [
         ["metric", "measure", "environment", "method", "folder", "value", "normalised"]
     ]
@@ -63,7 +67,10 @@ def aggregate_files(aggregates: Sequence[Aggregate]) -> dict[str, str]:
         start = each.metric, each.measure
         found = [(k, name, "", x) for name, row in each.statistics.items() for k, x in row.items()]
         found += [("improvement", *pair, x) for pair, x in each.improvements.items()]
-        summary += [[*start, *names, x.value, *(x.interval or ("", ""))] for *names, x in found]
+        for statistic, name, against, x in found:
+            method = each.methods[name]
+            numbers = [x.value, *(x.interval or ("", "")), method.seeds, method.finished]
+            summary.append([*start, statistic, name, against, *numbers, ", ".join(method.marks)])
         for task in each.tasks:
             runs += [
                 [*start, task.environment, method, str(folder), value, task.normalised(value)]
@@ -91,6 +98,16 @@ def _csv(rows: Sequence[Sequence[object]]) -> str:
     text = StringIO()
     csv.writer(text).writerows([_inert(x) if isinstance(x, str) else x for x in r] for r in rows)
     return text.getvalue()
+
+
+def _scores_by_mode(result: Result, table: Table) -> list[object]:
+    """The numbers of each of `MODES`, and then the mode and the scoring in words."""
+    sample, row = result.cells["score"].sample, list[object]()
+    pairs = list(zip(sample.values.values(), sample.rules, strict=True))
+    for mode in MODES:
+        row += _numbers(estimate([x for x, rule in pairs if rule[MODE] == mode], table.interval))
+    modes = " and ".join(sorted({rule[MODE] for rule in sample.rules}))
+    return [*row, modes, str(result.scoring or "")]
 
 
 def _numbers(found: Estimate | None) -> list[object]:

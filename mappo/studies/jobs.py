@@ -12,10 +12,11 @@ from mappo.run.policy_file import POLICY
 from mappo.run.record import RunRecord
 from mappo.studies.changed_code import changed_since
 from mappo.studies.gpus import GPU
+from mappo.studies.manifest import LOG
 from mappo.studies.notes import some
 from mappo.studies.preflight import Needs
 from mappo.studies.scores import SavedScore, Scoring, read_score
-from mappo.studies.sweep import LOG, Sweep
+from mappo.studies.sweep import Sweep
 from mappo.studies.text import visible
 
 HOST_BYTES = 2 << 30  # of the host's memory, that a process takes once it has loaded CUDA
@@ -65,7 +66,11 @@ class Share:
 
 
 def missing_jobs(
-    sweep: Sweep, needs: Sequence[Needs], episodes: int | None, overrides: Sequence[str]
+    sweep: Sweep,
+    needs: Sequence[Needs],
+    episodes: int | None,
+    overrides: Sequence[str],
+    sample: bool | None,
 ) -> list[Job]:
     """Seed by seed, so that a sweep that is cut short has tried every variant."""
     jobs = []
@@ -75,7 +80,8 @@ def missing_jobs(
             steps, record = checkpoints.saved_steps(folder), _record(folder)
             done = steps >= config.steps or (record is not None and steps == record.stopped_at)
             train = not done or not (folder / POLICY).is_file()
-            scoring = Scoring(need.episodes if episodes is None else episodes, tuple(overrides))
+            count = need.episodes if episodes is None else episodes
+            scoring = Scoring(count, tuple(overrides), sample)
             score = None if train else read_score(folder, steps)
             due = scoring.episodes > 0 and not _is_current(score, scoring, need)
             if train or due:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mappo.studies.aggregate import Aggregate
-from mappo.studies.statistics import Estimate
-from mappo.studies.tables import Result, Table, decimals_for, definitions, interval_text
-from mappo.studies.text import counted, visible
+from mappo.studies.tables import Result, Table, decimals_for, definitions
+from mappo.studies.text import marked, visible
 
 _GREEK = (
     "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma "
@@ -45,7 +44,7 @@ class Quantity:
 
     task: str
     measure: str
-    cells: dict[str, str]
+    cells: dict[str, str]  # as LaTeX
 
 
 def escaped(text: str) -> str:
@@ -77,7 +76,7 @@ def results_table(tables: Sequence[Table], notes: Sequence[str]) -> str:
         name = each.measure if one_task else each.task
         if not (one_task or one_measure):
             name += f", {each.measure}"
-        rows.append([escaped(name), *(_numeric(each.cells.get(x, "-")) for x in methods)])
+        rows.append([escaped(name), *(each.cells.get(x, "--") for x in methods)])
     rows.append(["seeds", *(_seeds([x for x in results if x.line.method == m]) for m in methods)])
     if (one_task and len(quantities) <= _MOST_MEASURES) or len(methods) > len(quantities):
         rows = [list(column) for column in zip(*rows, strict=True)]
@@ -96,44 +95,48 @@ def aggregate_tables(found: Aggregate) -> list[str]:
 
 
 def _measures(table: Table, one_task: bool, alone: bool) -> list[tuple[str, dict[str, str]]]:
-    """The cells by measure. Of several tasks, greedy stands for final where every line has it."""
-    results, panel = table.results, table.panel
-    scored = [bool(result.scoring) for result in results]
-    if one_task:
-        measures = ["final", "greedy"] if any(scored) else ["final"]
-    else:
-        measures = ["greedy"] if all(scored) else ["final"]
-    metric = panel.titled(panel.metric)
-    found = [(f"{m} {metric}", _cells(results, [x.measures[m] for x in results])) for m in measures]
-    for name in table.episode_metrics if alone else ():
-        pairs = [result.per_episode.get(name, ("score", None)) for result in results]
-        cells = _cells(results, [x for _, x in pairs])
-        found.append((panel.titled(name), cells))
-        for method, (source, _) in zip(cells, pairs, strict=True):
-            if any(scored) and source != "score":
-                cells[method] += f" ({source})"
-    return found
+    """The cells by measure. Of several tasks, scores stand for final where every line has one."""
+    metric, columns = table.panel.metric_title, {}
+    is_whole = all(result.scoring for result in table.results)
+    if one_task or not is_whole:
+        columns["final"] = f"final {metric}"
+    if table.mode and (one_task or is_whole):
+        columns["score"] = f"{table.mode} {metric}"
+    if alone:
+        columns |= {name: table.panel.titled(name) for name in table.episode_metrics}
+    return [(heading, _cells(table, name, one_task)) for name, heading in columns.items()]
 
 
-def _cells(results: Sequence[Result], estimates: Sequence[Estimate | None]) -> dict[str, str]:
-    decimals, cells = max(0, decimals_for(estimates) - 1), {}
-    for result, found in zip(results, estimates, strict=True):
-        text = interval_text(found.mean, found.mean_interval, decimals) if found else "-"
-        if found and found.seeds < len(result.line.runs):
-            text += f" ({counted(found.seeds, 'seed')})"
-        cells[result.line.method] = text if result.finished else f"{text} (unfinished)"
+def _cells(table: Table, name: str, one_task: bool) -> dict[str, str]:
+    """Of several tasks, each cell says how many seeds have finished, if not all have."""
+    decimals, cells = max(0, decimals_for(table.column(name)) - 1), {}
+    for result in table.results:
+        line, cell = result.line, result.cells[name]
+        words = list(cell.marks)
+        if not line.finished:
+            words.append("unfinished")
+        elif line.finished < line.seeds and not one_task:
+            words.append(f"{line.finished} of {line.seeds} seeds")
+        cells[line.method] = _numeric(marked(cell.text(decimals), words))
     return cells
 
 
 def _seeds(results: Sequence[Result]) -> str:
-    counts = [len(result.line.runs) for result in results]
-    return "--".join(dict.fromkeys(map(str, (min(counts), max(counts)))))
+    """Such as `3`, `3--5` for several tasks, or `2--3 of 3` if some have not finished."""
+
+    def span(counts: list[int]) -> str:
+        return "--".join(dict.fromkeys(map(str, (min(counts), max(counts)))))
+
+    finished, seeds = [x.line.finished for x in results], [x.line.seeds for x in results]
+    return span(seeds) if finished == seeds else f"{span(finished)} of {span(seeds)}"
 
 
 def _numeric(cell: str) -> str:
-    """A cell of ours, with real minus signs and a small interval."""
-    cell = re.sub(_NUMBER, r"$\g<0>$", cell) if cell != "-" else "--"
-    return re.sub(r"\[.*\]", r"{\\scriptsize\g<0>}", cell)
+    """A cell of ours, with real minus signs and a small interval. Any words after it stay text."""
+    if not (start := re.match(rf"{_NUMBER}(?: \[.*?\])?(?= \(|$)", cell)):
+        return "--" if cell == "-" else escaped(cell)
+    numbers = re.sub(_NUMBER, r"$\g<0>$", start[0])
+    return re.sub(r"\[.*\]", r"{\\scriptsize\g<0>}", numbers) + escaped(cell[start.end() :])
 
 
 def _tabular(rows: Sequence[Sequence[str]], comments: Sequence[str]) -> str:

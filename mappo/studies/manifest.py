@@ -1,9 +1,10 @@
 """`sweep.json`: the settings of each variant of a sweep, to which later commands are held.
 
-Anyone may have written it. So its names are only compared, and it never chooses code or a path.
+Anyone may have written it. So it never chooses code, or a path outside its own folder.
 """
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
@@ -21,6 +22,7 @@ from mappo.run import migrations
 from mappo.studies.output import write_output
 
 MANIFEST = "sweep.json"
+LOG = "log.txt"  # in each run's folder
 FORMAT = 2
 
 
@@ -30,12 +32,6 @@ class Manifest:
     grid: list[str] = field(default_factory=list)
     variants: dict[str, dict[str, str]] = field(default_factory=dict)  # by the name of its folder
     given: dict[str, list[str]] = field(default_factory=dict)  # the keys not left to a default
-
-    @classmethod
-    def of(cls, grid: list[str], configs: dict[str, Config]) -> "Manifest":
-        variants = {name: variant_settings(config) for name, config in configs.items()}
-        given = {name: _given_keys(config) for name, config in configs.items()}
-        return cls(FORMAT, grid, variants, given)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
@@ -49,6 +45,11 @@ class Manifest:
         variants = {name: migrations.sweep_settings(x) for name, x in found.variants.items()}
         return replace(found, variants=variants)
 
+    def with_variant(self, name: str, config: Config, typed: Config) -> "Manifest":
+        """`typed` is the config before it took the sweep's own defaults."""
+        variants = self.variants | {name: variant_settings(config)}
+        return Manifest(FORMAT, self.grid, variants, self.given | {name: _given_keys(typed)})
+
     def write(self, folder: Path) -> None:
         write_output(folder / MANIFEST, json.dumps(asdict(self), indent=2).encode() + b"\n")
 
@@ -58,27 +59,39 @@ class Manifest:
         keys = {key for each in every for key in each}
         return frozenset(self.grid) | {k for k in keys if len({x.get(k) for x in every}) > 1}
 
+    def name_of(self, config: Config) -> str | None:
+        """That of the variant which this config repeats, if it is the name of a folder inside."""
+        defaults = keys_of(Config).keys() - _given_keys(config)
+        given = {key: x for key, x in variant_settings(config).items() if key not in defaults}
+        for name, stored in self.variants.items():
+            if (
+                all(stored.get(key, x) == x for key, x in given.items())  # which is quick to tell
+                and re.fullmatch(r"([a-z0-9][a-z0-9._-]*)?", name)
+                and not self.differences(name, self.with_own_defaults(name, config))
+            ):
+                return name
+        return None
+
     def with_own_defaults(self, name: str, config: Config) -> Config:
         """The config with the variant's stored value for each key that nobody has ever given."""
         stored, now = self.variants[name], variant_settings(config)
-        given = {*_given_keys(config), *self.given.get(name, ())}
+        given = {*_given_keys(config), *self.given.get(name, ()), *self.grid}
         for key in keys_of(Config).keys() & stored.keys() & now.keys() - given:
             # No default is code, a path or a mapping.
             if stored[key] != now[key] and Role.CODE not in role_of(key) and "{" not in stored[key]:
-                with suppress(UsageError):  # `difference` then names the key
+                with suppress(UsageError):  # `differences` then names the key
                     config = revised(config, parse_overrides([f"{key}={stored[key]}"]))
         return config
 
-    def difference(self, name: str, config: Config) -> str | None:
-        """The first key in which a config is not that variant's, as a sentence."""
+    def differences(self, name: str, config: Config) -> dict[str, str]:
+        """By key, where a config is not that variant's, as a sentence."""
         now = variant_settings(config)
         stored = variant_settings(Config()) | self.variants[name]  # a newer mappo has more keys
-        for key in now | stored:
-            if role_of(key) and stored.get(key) != now.get(key):
-                return (
-                    f"{key} is {stored.get(key, 'not set')}; here it is {now.get(key, 'not set')}"
-                )
-        return None
+        return {
+            key: f"{key} is {stored.get(key, 'not set')}; here it is {now.get(key, 'not set')}"
+            for key in now | stored
+            if role_of(key) and stored.get(key) != now.get(key)
+        }
 
 
 _SHAPE = TypeAdapter(Manifest)

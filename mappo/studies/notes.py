@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from mappo.config.roles import Role
+from mappo.config.roles import EXPERIMENT, Role
+from mappo.run import migrations
 from mappo.run.record import CONFIG
-from mappo.studies.episodes import episode_metrics
 from mappo.studies.experiments import Line, Panel
 from mappo.studies.runs import METRICS, Run
+from mappo.studies.samples import episode_metrics
 from mappo.studies.scores import SCORE
 
 MOST_LISTED = 5
@@ -16,6 +17,7 @@ MOST_LISTED = 5
 
 def line_notes(line: Line, panel: Panel) -> list[str]:
     notes = [*_repeated(line), *_unusual(line), *_uncounted(line, panel), *_merged(line)]
+    notes += _split_by_release(line, panel)
     return notes + list(_unscored(line, panel) if panel.scored else ())
 
 
@@ -76,6 +78,29 @@ def _merged(line: Line) -> Iterator[str]:
         yield f"{start} that differ in {', '.join(keys)}."
     unknown = (run for run in line.runs if run.record.in_code is None)
     yield from _naming(f"{start} with no record of what they were given in code", unknown)
+
+
+def _split_by_release(line: Line, panel: Panel) -> Iterator[str]:
+    for other in panel.lines:
+        if _may_be_one_script(line.runs[0], other.runs[0]):
+            yield (
+                f"{line.runs[0].folder} and {other.runs[0].folder} are in separate lines, since "
+                "the first is from an earlier release, which did not record enough of a script to "
+                "show that the two ran the same one."
+            )
+
+
+def _may_be_one_script(earlier: Run, later: Run) -> bool:
+    """Whether the two differ only in what runs of format 3 do not record, and in their scoring."""
+    old, new = earlier.record, later.record
+    if old.variables or not new.variables or earlier.config.name != later.config.name:
+        return False
+    in_code = (old.in_code or {}).keys() & (new.in_code or {}).keys()
+    return all(
+        key in new.variables
+        or (key in in_code and migrations.described_alike(before or "", now or ""))
+        for key, (before, now) in old.diff(new, EXPERIMENT & ~Role.SCORING).items()
+    )
 
 
 def _unscored(line: Line, panel: Panel) -> Iterator[str]:

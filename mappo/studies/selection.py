@@ -8,9 +8,9 @@ from pathlib import Path
 
 from mappo.config.scalars import natural
 from mappo.errors import UsageError
-from mappo.studies.episodes import episode_metrics
 from mappo.studies.experiments import Line, Panel
 from mappo.studies.notes import some
+from mappo.studies.samples import episode_metrics
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""From a run's curve to one number, and from the numbers of several seeds to an estimate.
+"""From the numbers of several seeds to an estimate.
 
 An interval is for what endless seeds would give on the same tasks. Each task counts the same,
 however many seeds it has.
@@ -7,7 +7,7 @@ however many seeds it has.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil, floor, sqrt
+from math import floor, sqrt
 from statistics import NormalDist
 from typing import Literal
 
@@ -15,8 +15,9 @@ import numpy as np
 
 from mappo.inference.student import student_t
 
-WINDOW_PERCENT = 5  # of a run's logged values
 RESAMPLES = 10_000
+# A quartile that cuts a task's seeds in half gives the IQM 1.17 times the error of the mean.
+IQM_ERROR_RATIO = 1.2
 
 Interval = Literal["t", "bootstrap"]
 Ends = tuple[float, float]
@@ -34,17 +35,6 @@ class Estimate:
     iqm_interval: Ends | None
 
 
-def final_and_best(values: np.ndarray) -> tuple[float, float]:
-    """The last and the highest mean of a window that slides over the values."""
-    means = moving_mean(values, ceil(len(values) * WINDOW_PERCENT / 100))
-    return float(means[-1]), float(means.max())
-
-
-def moving_mean(values: np.ndarray, width: int) -> np.ndarray:
-    """Of whole windows only."""
-    return np.lib.stride_tricks.sliding_window_view(values, width).mean(-1)
-
-
 def estimate(values: Sequence[float], interval: Interval = "t") -> Estimate | None:
     return over_tasks([values], interval) if values else None
 
@@ -56,29 +46,40 @@ def over_tasks(tasks: Tasks, interval: Interval = "t") -> Estimate:
     weights = np.concatenate(
         [np.full(len(x), len(pooled) / len(samples) / len(x)) for x in samples]
     )
-    mean, iqm = float(np.mean([x.mean() for x in samples])), interquartile_mean(pooled, weights)
+    mean = float(np.mean([x.mean() for x in samples]))
+    iqm = float(interquartile_mean(pooled, weights))
     if min(map(len, samples)) == 1:
-        return Estimate(len(pooled), mean, None, float(iqm), None)
+        return Estimate(len(pooled), mean, None, iqm, None)
     if interval == "bootstrap":
         draws = _draws(*map(len, samples))
         resampled = np.hstack([x[draw] for x, draw in zip(samples, draws, strict=True)])
         means, iqms = np.average(resampled, -1, weights), interquartile_mean(resampled, weights)
-        return Estimate(len(pooled), mean, _middle(means), float(iqm), _middle(iqms))
-    # The IQM varies as the values do once those that it drops are moved to the ends of the rest.
-    kept = np.sort(pooled)[_kept_weights(pooled, weights) > 1e-9]
-    winsorised = [x.clip(kept[0], kept[-1]) for x in samples]
-    margin, iqm_margin = _margin(samples), _margin(winsorised, dropped=len(pooled) // 4 * 2)
-    iqm_interval = float(iqm - iqm_margin), float(iqm + iqm_margin)
-    return Estimate(len(pooled), mean, (mean - margin, mean + margin), float(iqm), iqm_interval)
+        return Estimate(len(pooled), mean, _middle(means), iqm, _middle(iqms))
+    margin = _margin(samples)
+    ends = _iqm_interval(samples, weights, iqm)
+    return Estimate(len(pooled), mean, (mean - margin, mean + margin), iqm, ends)
 
 
-def interquartile_mean(values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """Over the last axis, without its lowest and its highest quarter, rounded down.
+def optimality_gap(tasks: Tasks, interval: Interval = "t") -> tuple[float, Ends | None]:
+    """The mean amount by which a seed falls short of 1."""
+    gap = over_tasks([[max(0, 1 - x) for x in seeds] for seeds in tasks], interval)
+    if gap.mean_interval is None or interval == "bootstrap":
+        return gap.mean, gap.mean_interval
+    # The shortfalls of seeds that all pass 1 have no spread, though the next seed may fall short.
+    margin = _margin(_sorted(tasks))
+    return gap.mean, (max(0.0, gap.mean - margin), gap.mean + margin)
+
+
+def interquartile_mean(
+    values: np.ndarray, weights: np.ndarray | None = None, dropped: float | None = None
+) -> np.ndarray:
+    """Over the last axis, without so many values at each end: by default a quarter, rounded down.
 
     `weights` have a mean of 1, and say for how many values each one counts.
     """
     weights = np.ones(values.shape[-1]) if weights is None else weights
-    return np.average(np.sort(values), -1, _kept_weights(values, weights))
+    dropped = len(weights) // 4 if dropped is None else dropped
+    return np.average(np.sort(values), -1, _kept_weights(values, weights, dropped))
 
 
 def improvement(ours: Tasks, theirs: Tasks, interval: Interval = "t") -> tuple[float, Ends | None]:
@@ -115,11 +116,26 @@ def _sorted(tasks: Tasks) -> list[np.ndarray]:
     return [np.sort(np.array(seeds, float)) for seeds in tasks]
 
 
-def _kept_weights(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """How much of each of the sorted values lies in the middle half."""
-    count, ordered = len(weights), weights[np.argsort(values)]
-    ends, middle = ordered.cumsum(-1), (count // 4, count - count // 4)
+def _kept_weights(values: np.ndarray, weights: np.ndarray, dropped: float) -> np.ndarray:
+    """How much of each of the sorted values is left, once `dropped` is gone from each end."""
+    ordered = weights[np.argsort(values)]
+    ends, middle = ordered.cumsum(-1), (dropped, len(weights) - dropped)
     return ends.clip(*middle) - (ends - ordered).clip(*middle)
+
+
+def _iqm_interval(samples: Sequence[np.ndarray], weights: np.ndarray, iqm: float) -> Ends:
+    pooled = np.concatenate(samples)
+    dropped = len(pooled) // 4
+    # The IQM varies as the values do once those that it drops are moved to the ends of the rest.
+    kept = np.sort(pooled)[_kept_weights(pooled, weights, dropped) > 1e-9]
+    margin = _margin([x.clip(kept[0], kept[-1]) for x in samples], 2 * dropped)
+    if len(samples) == 1:
+        return iqm - margin, iqm + margin
+    # Of a noisy task beside a solved one, so few seeds are kept that their spread says too little.
+    margin = max(margin, IQM_ERROR_RATIO * _margin(samples))
+    # Endless seeds drop a whole quarter, which shifts the IQM of tasks that lie far apart.
+    exact = float(interquartile_mean(pooled, weights, len(pooled) / 4))
+    return min(iqm, exact) - margin, max(iqm, exact) + margin
 
 
 def _margin(samples: Sequence[np.ndarray], dropped: int = 0) -> float:

@@ -21,12 +21,11 @@ from mappo.run import trust
 from mappo.run.atomic import PARTIAL
 from mappo.run.locks import LOCK, try_lock
 from mappo.studies.grid import read_axes
-from mappo.studies.manifest import FORMAT, MANIFEST, Manifest, variant_settings
+from mappo.studies.manifest import FORMAT, LOG, MANIFEST, Manifest, variant_settings
 from mappo.studies.output import writing_to
 
 MOST_RUNS = 1000
 LONGEST_NAME = 80
-LOG = "log.txt"
 
 Point = tuple[str, ...]  # one `key=value` for each key of the grid
 
@@ -46,6 +45,8 @@ class Sweep:
     keys: list[str]  # those that the grid varies
     variants: list[Variant]
     seeds: range
+    stored: Manifest | None = None  # as its folder had it when the sweep was planned
+    manifest: Manifest = field(default_factory=Manifest)  # with the variants that are new
     kept: list[str] = field(default_factory=list)  # stored values that are not today's defaults
 
     def run_folder(self, variant: Variant, seed: int) -> Path:
@@ -61,8 +62,9 @@ def plan_sweep(words: Sequence[str], grid: Sequence[str], seeds: int, out: str |
             f"This sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. Use fewer seeds or "
             "values, or split it."
         )
-    words = [*words, *(axis.words[0] for axis in axes if len(axis.words) == 1)]
-    axes = [axis for axis in axes if len(axis.words) > 1]
+    stored = _stored(Path(out).expanduser()) if out else None
+    varied = [x for x in axes if len(x.words) > 1 or (stored and x.key in stored.grid)]
+    words, axes = [*words, *(x.words[0] for x in axes if x not in varied)], varied
     keys, points = [axis.key for axis in axes], list(product(*(axis.words for axis in axes)))
     configs = [Config.load(*words, *sorted(point, key=_removes_callback)) for point in points]
     if run_of(configs[0]):
@@ -82,11 +84,8 @@ def plan_sweep(words: Sequence[str], grid: Sequence[str], seeds: int, out: str |
         Variant(name, " ".join(point), config.replace({"seed": "auto"}))
         for name, point, config in zip(names, points, configs, strict=True)
     ]
-    folder = Path(out).expanduser() if out else _default_folder(variants)
-    if not out and not folder.exists() and configs[0].trust:  # it may go on with another's sweep
-        plain = _default_folder([replace(x, config=_without_trust(x.config)) for x in variants])
-        folder = plain if plain.exists() else folder
-    return _continued(Sweep(folder, keys, variants, range(first, first + seeds)))
+    folder = Path(out).expanduser() if out else _found_folder(variants)
+    return _continued(Sweep(folder, keys, variants, range(first, first + seeds), _stored(folder)))
 
 
 @contextmanager
@@ -99,33 +98,74 @@ def claimed(sweep: Sweep) -> Iterator[None]:
     if lock is None:
         raise UsageError(f"Another sweep is running in {sweep.folder}. Let it end first.")
     try:
-        if _is_unused(sweep.folder):
-            Manifest.of(sweep.keys, {x.name: x.config for x in sweep.variants}).write(sweep.folder)
-        _continued(sweep)  # again, now that nobody else can be starting there
+        found = _stored(sweep.folder)  # again, now that nobody else can be starting there
+        if found not in (sweep.stored, sweep.manifest):
+            raise UsageError(f"Another sweep has just changed {sweep.folder}. Run this one again.")
+        if found != sweep.manifest:
+            sweep.manifest.write(sweep.folder)
         yield
     finally:
         lock.release()
 
 
-def _continued(sweep: Sweep) -> Sweep:
-    """The sweep with the defaults that its folder has stored. Refuses the folder of another."""
-    folder, advice = sweep.folder, "Choose another --out, or delete it."
+def _stored(folder: Path) -> Manifest | None:
+    """None if a new sweep may start in the folder."""
     if _is_unused(folder):
-        return sweep
-    if not (manifest := Manifest.read(folder)):
+        return None
+    if not (manifest := Manifest.read(folder)) or not manifest.variants:
         raise UsageError(f"{folder} exists, and is not a sweep. Choose another --out.")
     if manifest.format > FORMAT:
         raise UsageError(f"{folder} holds a sweep of a newer mappo. Upgrade this one.")
-    if manifest.variants.keys() != {variant.name for variant in sweep.variants}:
-        raise UsageError(f"{folder} holds a sweep over another grid. {advice}")
+    return manifest
+
+
+def _continued(sweep: Sweep) -> Sweep:
+    """The sweep with the names and the defaults that its folder has stored, if any."""
+    manifest = stored = sweep.stored or Manifest()
+    known = [stored.name_of(variant.config) for variant in sweep.variants]
     variants, kept = [], dict[str, Any]()
-    for variant in sweep.variants:
-        config = manifest.with_own_defaults(variant.name, variant.config)
-        if difference := manifest.difference(variant.name, config):
-            raise UsageError(f"{folder} holds another sweep, in which {difference}. {advice}")
-        variants.append(replace(variant, config=config))
+    for variant, name in zip(sweep.variants, known, strict=True):
+        if name is None:
+            name, config = variant.name, _admitted(variant, sweep, known)
+            manifest = manifest.with_variant(name, config, typed=variant.config)
+        else:
+            config = stored.with_own_defaults(name, variant.config)
+        variants.append(Variant(name, variant.label, config))
         kept |= {key: settings(config)[key] for key in differences(config, variant.config)}
-    return replace(sweep, variants=variants, kept=[f"{k}={value_text(x)}" for k, x in kept.items()])
+    if None in known:
+        manifest = replace(manifest, grid=list(dict.fromkeys([*stored.grid, *sweep.keys])))
+    words = [f"{key}={value_text(x)}" for key, x in kept.items()]
+    return replace(sweep, variants=variants, manifest=manifest, kept=words)
+
+
+def _admitted(new: Variant, sweep: Sweep, known: Sequence[str | None]) -> Config:
+    """A new variant's config, with the defaults of the stored ones. Refuses another sweep's folder.
+
+    `known` has the stored name of each variant of the command, if it has one. A grid may get
+    further values, and also a further key if it still has every stored variant.
+    """
+    if not (stored := sweep.stored):
+        return new.config
+    has_same_grid = set(sweep.keys) == set(stored.grid) and (sweep.keys or "" in stored.variants)
+    if not (has_same_grid or stored.variants.keys() <= set(known)):
+        raise UsageError(
+            f"{sweep.folder} holds a sweep over another grid. To add to it, vary the same keys, or "
+            "keep all of its configs in your grid. Otherwise choose another --out."
+        )
+    is_taken = new.name in stored.variants
+    shared = [name for name in known if name is not None]
+    if shared and not is_taken:  # which show that the rest of the command is as it was
+        return stored.with_own_defaults(shared[0], new.config)
+    free = () if is_taken else tuple(f"{key}." for key in sweep.keys)
+    for name in [new.name] if is_taken else stored.variants:
+        config = stored.with_own_defaults(name, new.config)
+        found = stored.differences(name, config).items()
+        if not (problems := [text for key, text in found if not f"{key}.".startswith(free)]):
+            return config
+    raise UsageError(
+        f"{sweep.folder} holds another sweep, in which {problems[0]}. Choose another --out, or "
+        "delete it."
+    )
 
 
 def _is_unused(folder: Path) -> bool:
@@ -198,6 +238,22 @@ def _without_off(config: Config) -> Config:
 
 def _without_trust(config: Config) -> Config:
     return Config(**config.model_dump(exclude_unset=True, exclude={"trust"}))
+
+
+def _found_folder(variants: Sequence[Variant]) -> Path:
+    """The default folder, or else that of the largest sweep to which this one only adds."""
+    folder = _default_folder(variants)
+    # With `--trust`, it may go on with another's sweep.
+    plain = _default_folder([replace(x, config=_without_trust(x.config)) for x in variants])
+    if existing := [x for x in (folder, plain) if x.exists()]:
+        return existing[0]
+    sizes = {}
+    for other in sorted(folder.parent.glob("*sweep-" + "[0-9a-f]" * 8)):
+        if stored := Manifest.read(other):
+            known = {stored.name_of(variant.config) for variant in variants}
+            if stored.variants and stored.variants.keys() <= known:
+                sizes[other] = len(stored.variants)
+    return max(sizes, key=sizes.__getitem__, default=folder)
 
 
 def _default_folder(variants: Sequence[Variant]) -> Path:

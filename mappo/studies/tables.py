@@ -6,24 +6,43 @@ from math import floor, log10
 from statistics import fmean
 
 from mappo.run.progress import duration
-from mappo.studies.episodes import episode_metrics
 from mappo.studies.experiments import Line, Panel
 from mappo.studies.notes import line_notes
+from mappo.studies.rules import MIXED, OLD_CURVE, OLD_CURVE_MEANS, differing, marks, mode_of
+from mappo.studies.samples import Sample, episode_metrics, measure
 from mappo.studies.scores import Scoring
-from mappo.studies.statistics import WINDOW_PERCENT, Estimate, Interval, estimate, final_and_best
-from mappo.studies.text import counted, visible
+from mappo.studies.series import WINDOW_PERCENT
+from mappo.studies.statistics import Estimate, Interval, estimate
+from mappo.studies.text import counted, marked, visible
 
-MEASURES = ("final", "best", "greedy")
+MEASURES = ("final", "best", "score")
 INTERVALS = {
     "t": "95% interval from Student's t",
     "bootstrap": "95% percentile bootstrap interval, which is too narrow for few seeds",
 }
 FEWEST_TRIMMED = 4  # with fewer seeds, the interquartile mean is the mean
 SOURCES = {
-    "score": "the greedy episodes",
+    "score": "the scored episodes",
     "training": f"the last {WINDOW_PERCENT}% of training",
     "evaluation": f"the last {WINDOW_PERCENT}% of the evaluations",
 }
+MODES = {
+    "sampled": ", with sampled actions",
+    "greedy": ", with its likeliest actions",
+    MIXED: ", in the mode that the cell names",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    sample: Sample
+    estimate: Estimate | None
+    marks: list[str]  # what sets it apart from the other cells of its column
+
+    def text(self, decimals: int) -> str:
+        """Without the marks."""
+        found = self.estimate
+        return interval_text(found.mean, found.mean_interval, decimals) if found else "-"
 
 
 @dataclass(frozen=True)
@@ -33,14 +52,13 @@ class Result:
     line: Line
     steps: float  # means over its runs
     seconds: float
-    measures: dict[str, Estimate | None]
-    per_episode: dict[str, tuple[str, Estimate | None]]  # by `final/KEY`, with its source
-    scoring: Scoring | None
+    cells: dict[str, Cell]  # by measure, and by each `final/KEY` of its table
     notes: list[str]  # on the runs that were left out or merged
 
     @property
-    def finished(self) -> int:
-        return sum(run.finished for run in self.line.runs)
+    def scoring(self) -> Scoring | None:
+        scores = self.line.scores.values()
+        return next(iter(scores)).scoring if self.cells["score"].estimate else None
 
 
 @dataclass(frozen=True)
@@ -51,7 +69,7 @@ class Table:
 
     @property
     def title(self) -> str:
-        return visible(f"{self.panel.title}: {self.panel.titled(self.panel.metric)}")
+        return visible(f"{self.panel.title}: {self.panel.metric_title}")
 
     @property
     def trimmed(self) -> bool:
@@ -60,42 +78,74 @@ class Table:
 
     @property
     def episode_metrics(self) -> list[str]:
-        return sorted({name for result in self.results for name in result.per_episode})
+        return sorted(self.results[0].cells.keys() - MEASURES)
+
+    @property
+    def mode(self) -> str | None:
+        """The heading of its scores, if it has any."""
+        rules = [rule for result in self.results for rule in result.cells["score"].sample.rules]
+        return mode_of(rules) if rules else None
+
+    def column(self, name: str) -> list[Cell]:
+        return [result.cells[name] for result in self.results]
 
     def cells(self) -> list[list[str]]:
         """The heading, and then one row for each line."""
-        measures = MEASURES if any(result.scoring for result in self.results) else MEASURES[:2]
-        kinds = ("", " IQM") if self.trimmed else ("",)
-        rows = [["run", "seeds", "steps", "time", *(m + kind for m in measures for kind in kinds)]]
-        decimals = decimals_for(x for result in self.results for x in result.measures.values())
-        for result in self.results:
-            seeds = result.line.seeds
-            count = f"{result.finished} of {seeds}" if result.finished < seeds else str(seeds)
-            row = [result.line.label, count, f"{result.steps:,.0f}", duration(result.seconds)]
-            for measure in measures:
-                cells = _estimate_cells(result.measures[measure], len(result.line.runs), decimals)
-                row += cells[: len(kinds)]
-            rows.append(row)
+        columns = [
+            ["run", *(result.line.label for result in self.results)],
+            ["seeds", *(so_many_of(x.line.finished, x.line.seeds) for x in self.results)],
+            ["steps", *(f"{result.steps:,.0f}" for result in self.results)],
+            ["time", *(duration(result.seconds) for result in self.results)],
+        ]
+        decimals = decimals_for(cell for name in MEASURES for cell in self.column(name))
+        for name, heading in zip(MEASURES, ("final", "best", self.mode), strict=True):
+            cells = self.column(name)
+            if heading:
+                columns.append([heading, *(marked(x.text(decimals), x.marks) for x in cells)])
+            if heading and self.trimmed:
+                iqms = (f"{x.estimate.iqm:z.{decimals}f}" if x.estimate else "-" for x in cells)
+                columns.append([f"{heading} IQM", *iqms])
         for name in self.episode_metrics:
-            column = [self.panel.titled(name), *self._episode_cells(name)]
-            for row, cell in zip(rows, column, strict=True):
-                row.append(cell)
-        return [list(map(visible, row)) for row in rows]
-
-    def _episode_cells(self, name: str) -> list[str]:
-        """A number that is not from a score says so, if the table has scores."""
-        pairs = [result.per_episode.get(name, ("score", None)) for result in self.results]
-        decimals = decimals_for(found for _, found in pairs)
-        scored = any(result.scoring for result in self.results)
-        cells = []
-        for result, (source, found) in zip(self.results, pairs, strict=True):
-            text = _estimate_cells(found, len(result.line.runs), decimals)[0]
-            cells.append(f"{text} ({source})" if scored and source != "score" else text)
-        return cells
+            cells = self.column(name)
+            texts = (marked(cell.text(decimals_for(cells)), cell.marks) for cell in cells)
+            columns.append([self.panel.titled(name), *texts])
+        return [list(map(visible, row)) for row in zip(*columns, strict=True)]
 
 
 def tabulate(panel: Panel, interval: Interval = "t") -> Table:
-    return Table(panel, [_result(line, panel, interval) for line in panel.lines], interval)
+    samples = [
+        {name: measure(line, panel, name) for name in MEASURES}
+        | episode_metrics(line, panel.metric)
+        for line in panel.lines
+    ]
+    scored = any(each["score"].values for each in samples)
+    names = dict.fromkeys(name for each in samples for name in each)
+
+    def cell(line: Line, name: str, sample: Sample) -> Cell:
+        peers = [x[name] for x in samples if name in x and x[name].source == sample.source]
+        respects = differing(rule for peer in peers for rule in peer.rules)
+        values, words = list(sample.values.values()), marks(sample.rules, respects)
+        if 0 < len(values) < len(line.runs):
+            words.insert(0, counted(len(values), "seed"))
+        if scored and name not in MEASURES and sample.source != "score":
+            words.insert(0, sample.source)
+        return Cell(sample, estimate(values, interval), words)
+
+    results = [
+        Result(
+            line=line,
+            steps=fmean(run.steps for run in line.runs),
+            seconds=fmean(run.seconds for run in line.runs),
+            cells={name: cell(line, name, each.get(name, Sample("score"))) for name in names},
+            notes=line_notes(line, panel),
+        )
+        for line, each in zip(panel.lines, samples, strict=True)
+    ]
+    return Table(panel, results, interval)
+
+
+def so_many_of(finished: int, seeds: int) -> str:
+    return f"{finished} of {seeds}" if finished < seeds else str(seeds)
 
 
 def interval_text(value: float, interval: tuple[float, float] | None, decimals: int) -> str:
@@ -108,33 +158,28 @@ def definitions(tables: Sequence[Table]) -> list[str]:
     results = [result for table in tables for result in table.results]
     metrics = dict.fromkeys(table.panel.metric for table in tables)
     what = " or ".join("training return per agent" if x == "return" else x for x in metrics)
-    with_scores = (t.panel.metric for t in tables if any(x.scoring for x in t.results))
-    scored = " or ".join(dict.fromkeys(x.removeprefix("eval/") for x in with_scores))
     notes = [
-        f"final: a run's mean {what} over the last {WINDOW_PERCENT}% of its updates. "
-        "best: the highest mean of any such window.",
+        f"final: a run's mean {what} over the last {WINDOW_PERCENT}% of its updates. best: its "
+        "mean over the best such window, without the lift that noise gives to a maximum. That is "
+        "final unless the run clearly fell back.",
         f"Each is the mean over seeds [with its {INTERVALS[tables[0].interval]}].",
     ]
     if any(table.trimmed for table in tables):
         notes[-1] += " IQM is their interquartile mean."
-    scorings: dict[Scoring, list[str]] = {}
-    for table in tables:
-        for result in table.results:
-            if result.scoring:
-                name = table.panel.titled(table.panel.environment)
-                if len({other.scoring for other in table.results}) > 1:
-                    name = f"{result.line.label} in {name}"
-                scorings.setdefault(result.scoring, []).append(name)
-    for scoring, names in scorings.items():
-        which = f" (for {'; '.join(dict.fromkeys(names))})" if len(scorings) > 1 else ""
-        notes.append(f"greedy: the final policy's mean {scored} over {scoring}{which}.")
-    notes += _episode_definitions(results, tables[0].panel)
-    if any(result.finished < result.line.seeds for result in results):
+    notes += _score_definitions(tables) + _episode_definitions(tables)
+    cells = [cell for result in results for cell in result.cells.values()]
+    rules = [rule for cell in cells for rule in cell.sample.rules]
+    if any(OLD_CURVE in rule.values() for rule in rules):
+        notes.append(OLD_CURVE_MEANS)
+    curves = (x for result in results for run in result.line.runs for x in run.series.values())
+    if any(series.sampled.min() < series.sampled.max() for series in curves):
+        notes.append("Some runs evaluated in both modes. final takes only the mode that came last.")
+    if any(result.line.finished < result.line.seeds for result in results):
         notes.append(
-            "seeds: so many of the runs have finished, and only those count. If none has, the "
-            "unfinished ones count as they stand."
+            "seeds: so many of the runs have finished, and only those count. The others failed or "
+            "are still running. If none has finished, they count as they stand."
         )
-    if any(result.measures["final"] is None for result in results):
+    if any(result.cells["final"].estimate is None for result in results):
         notes.append("-: nothing was logged. A return needs an episode that has ended.")
     return notes
 
@@ -144,52 +189,40 @@ def remarks(tables: Sequence[Table]) -> list[str]:
     return list(dict.fromkeys(x for t in tables for result in t.results for x in result.notes))
 
 
-def _episode_definitions(results: Sequence[Result], panel: Panel) -> list[str]:
-    found = [(name, source) for x in results for name, (source, _) in x.per_episode.items()]
-    used = {source for _, source in found}
+def _score_definitions(tables: Sequence[Table]) -> list[str]:
+    places: dict[tuple[str, str], list[str]] = {}  # by a column's heading, and how it was scored
+    for table in tables:
+        for result in table.results:
+            if table.mode and result.scoring:
+                name = table.panel.titled(table.panel.environment)
+                if len({other.scoring for other in table.results}) > 1:
+                    name = f"{result.line.label} in {name}"
+                places.setdefault((table.mode, str(result.scoring)), []).append(name)
+    metrics = (table.panel.metric.removeprefix("eval/") for table in tables if table.mode)
+    what, notes = " or ".join(dict.fromkeys(metrics)), []
+    for (mode, scoring), names in places.items():
+        which = f" (for {'; '.join(dict.fromkeys(names))})" if len(places) > 1 else ""
+        notes.append(f"{mode}: the final policy's mean {what} over {scoring}{MODES[mode]}{which}.")
+    return notes
+
+
+def _episode_definitions(tables: Sequence[Table]) -> list[str]:
+    cells = (cell for t in tables for name in t.episode_metrics for cell in t.column(name))
+    used = {cell.sample.source for cell in cells if cell.estimate}
     where = [text for source, text in SOURCES.items() if source in used]
     if len(where) > 1:
         where[1] += " where a line has none in its scores"
-    names = ", ".join(visible(panel.titled(name)) for name in sorted({name for name, _ in found}))
+    found = sorted({name for table in tables for name in table.episode_metrics})
+    names = ", ".join(visible(tables[0].panel.titled(name)) for name in found)
     text = (
         f"{names}: the value at an episode's last step, averaged over {', or over '.join(where)}."
     )
     return [text] if found else []
 
 
-def _result(line: Line, panel: Panel, interval: Interval) -> Result:
-    runs, group = line.runs, panel.group
-    pairs = [final_and_best(run.series[group].values) for run in runs if group in run.series]
-    scores = list(line.scores.values())
-    greedy = [x for score in scores if (x := panel.greedy(score)) is not None]
-    values = ([final for final, _ in pairs], [best for _, best in pairs], greedy)
-    per_episode = {
-        name: (found.source, estimate(list(found.values.values()), interval))
-        for name, found in episode_metrics(line, panel.metric).items()
-    }
-    return Result(
-        line=line,
-        steps=fmean(run.steps for run in runs),
-        seconds=fmean(run.seconds for run in runs),
-        measures={name: estimate(x, interval) for name, x in zip(MEASURES, values, strict=True)},
-        per_episode=per_episode,
-        scoring=scores[0].scoring if greedy else None,
-        notes=line_notes(line, panel),
-    )
-
-
-def decimals_for(estimates: Iterable[Estimate | None]) -> int:
+def decimals_for(cells: Iterable[Cell]) -> int:
     """Four digits of the smallest mean, but at most five of the largest."""
-    sizes = [abs(x.mean) for x in estimates if x and x.mean]
+    sizes = [abs(x.estimate.mean) for x in cells if x.estimate and x.estimate.mean]
     if not sizes:
         return 2
     return max(0, min(3 - floor(log10(min(sizes))), 4 - floor(log10(max(sizes))), 8))
-
-
-def _estimate_cells(found: Estimate | None, runs: int, decimals: int) -> list[str]:
-    if found is None:
-        return ["-", "-"]
-    text = interval_text(found.mean, found.mean_interval, decimals)
-    if found.seeds < runs:
-        text += f" ({counted(found.seeds, 'seed')})"
-    return [text, f"{found.iqm:.{decimals}f}"]

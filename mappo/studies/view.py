@@ -99,6 +99,8 @@ def _result(job: Job) -> str:
     text = f"return {returns_text(row)} after {duration(row.get('seconds', 0))}"
     score = read_score(job.folder, int(row.get("env_steps", 0)))
     if job.scoring and score and score.returns:
-        text += f"; greedy {returns_text({f'return/{k}': x for k, x in score.returns.items()})}"
-        text += "".join(f", {name} {x:.4g}" for name, x in list(score.per_episode.items())[:3])
+        returns = {f"return/{group}": x for group, x in score.returns.items()}
+        text += f"; {score.mode} {returns_text(returns)}"
+        finals = [(name, x) for name, x in score.per_episode.items() if name.startswith("final/")]
+        text += "".join(f", {name} {x:.4g}" for name, x in finals[:3])
     return text

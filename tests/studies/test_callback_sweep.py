@@ -1,6 +1,7 @@
 """From one command to a table of a method, its settings and its baseline."""
 
 import json
+import re
 from pathlib import Path
 
 from mappo.cli import main
@@ -26,7 +27,7 @@ SWEEP = (
 def test_each_value_gets_a_line_with_its_success_rate(capsys):
     Path("cost.py").write_text(METHOD)
     assert main(list(SWEEP)) == 0
-    assert "greedy final/success" in " ".join(capsys.readouterr().out.split())
+    assert re.search(r"(sampled|greedy|score) +final/success", capsys.readouterr().out)
 
     assert main(["report", "sweep", "--out", "out"]) == 0
     assert [row["run"] for row in results()] == [

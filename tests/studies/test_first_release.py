@@ -28,4 +28,5 @@ def test_its_command_finds_it_and_adds_seeds_to_its_lines(capsys):
         ("spread ppo.lr=0.001", "2", "2"),
         ("spread ppo.lr=0.01", "2", "2"),
     ]
-    assert "in code" not in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "in code" not in printed and "(old curve in 1 run)" in printed

@@ -10,6 +10,7 @@ from mappo import Config, UsageError
 from mappo.cli import main
 from mappo.studies.grid import split_values
 from mappo.studies.jobs import Job, share_out
+from mappo.studies.manifest import Manifest
 from mappo.studies.preflight import Needs, check
 from mappo.studies.sweep import claimed, plan_sweep
 
@@ -101,9 +102,53 @@ def test_a_folder_belongs_to_one_sweep_and_to_one_process():
         plan(out=".")
 
 
+def stored(*words, **options):
+    with claimed(sweep := plan(*words, **options)):
+        return sweep
+
+
+def names(sweep):
+    return [variant.name for variant in sweep.variants]
+
+
+@pytest.mark.parametrize("out", [None, "out"])
+def test_a_further_value_joins_the_sweep_that_has_the_others(out):
+    first = stored("spread", grid=["ppo.lr=1,2"], out=out)
+    for values in ("1,2,3", "4,3,2,1", "1,2"):
+        assert stored("spread", grid=[f"ppo.lr={values}"], out=out).folder == first.folder
+    assert names(stored("spread", grid=["ppo.lr=5"], out=first.folder)) == ["ppo.lr-5.0"]
+    assert list(Manifest.read(first.folder).variants) == [f"ppo.lr-{x}.0" for x in (1, 2, 3, 4, 5)]
+    assert plan("spread", "steps=5", grid=["ppo.lr=1,2,3"]).folder != first.folder
+
+
+@pytest.mark.parametrize("out", [None, "out"])
+def test_a_sweep_of_one_method_gets_a_second_and_its_runs_stay_where_they_are(out):
+    first = stored(grid=["ppo.optimizer=adam"], out=out)
+    both = stored(grid=["ppo.optimizer=adam,muon"], out=out)
+    assert (both.folder, names(both)) == (first.folder, ["", "ppo.optimizer-muon"])
+    assert names(plan(grid=["ppo.optimizer=adam"], out=out)) == [""]
+
+
+def test_a_new_value_that_shares_a_folders_name_leaves_the_stored_one_its_own():
+    stored(grid=["env.kwargs.map=a/b,c"], out="out")
+    old, _, new = names(plan(grid=["env.kwargs.map=a/b,c,a:b"], out="out"))
+    assert old == "env.kwargs.map-a-b" != new
+    with pytest.raises(UsageError, match="map is a/b; here it is a:b"):
+        plan(grid=["env.kwargs.map=a:b"], out="out")
+
+
+@pytest.mark.parametrize("values", ["1,2,3", "3"])
+def test_a_further_value_does_not_let_other_keys_change(values):
+    stored("steps=5", grid=["ppo.lr=1,2"], out="out")
+    with pytest.raises(UsageError, match="in which steps is 5; here it is 6"):
+        plan("steps=6", grid=[f"ppo.lr={values}"], out="out")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("--sample --greedy", "not allowed with"),
+        ("--greedy --episodes 0", "--greedy is for the scoring"),
         ("--seeds 0", "--seeds must be 1 or more"),
         ("--seeds 501 --grid ppo.lr=1,2", "1,002 runs, and the limit is 1,000"),
         ("--grid ppo.lr=1,-1", "ppo.lr must be"),

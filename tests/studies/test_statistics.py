@@ -5,21 +5,11 @@ from mappo.studies.curves import resampled
 from mappo.studies.statistics import (
     band,
     estimate,
-    final_and_best,
     improvement,
     interquartile_mean,
+    optimality_gap,
     over_tasks,
 )
-
-
-def test_final_and_best_are_means_of_a_twentieth_of_the_run():
-    values = np.zeros(40)  # so windows of 2
-    values[[0, 10, 11, 38, 39]] = 9, 4, 6, 1, 3
-    assert final_and_best(values) == (2, 5)  # the lone 9 counts only as half of a window
-
-
-def test_the_window_of_a_short_run_is_one_update():
-    assert final_and_best(np.array([1.0, 7.0, 3.0])) == (3, 7)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +75,31 @@ def test_intervals_of_three_seeds_hold_the_truth_as_often_as_they_say(centres):
     assert 0.92 < covered[0] < 0.98 and covered[1] > 0.92
 
 
+@pytest.mark.parametrize("seeds", [3, 5, 10])
+@pytest.mark.parametrize(
+    ("centres", "spreads"),
+    [([0.5, 0.95], [0.15, 0.005]), ([0, 0.2, 1], [0.005] * 3)],
+    ids=["solved and noisy", "far apart"],
+)
+def test_the_iqm_across_unlike_tasks_is_inside_its_interval(centres, spreads, seeds):
+    def draw(*shape):
+        return np.random.default_rng(1).normal(np.c_[centres], np.c_[spreads], shape)
+
+    truth = interquartile_mean(draw(len(centres), 100_000).ravel())
+    low, high = np.array([over_tasks(x).iqm_interval for x in draw(600, len(centres), seeds)]).T
+    assert np.mean((low <= truth) & (truth <= high)) >= 0.92  # 0.93, less the noise of 600 trials
+
+
+def test_seeds_that_all_pass_the_mark_do_not_prove_that_there_is_no_gap():
+    gap, (low, high) = optimality_gap([[1.1, 1.2, 1.3]])
+    assert (gap, low, high) == pytest.approx((0, 0, 4.303 * 0.1 / np.sqrt(3)))
+
+
+def test_smoothing_weighs_each_value_by_its_episodes():
+    curve = np.arange(2.0), np.array([1.0, 0.0]), np.array([1.0, 99.0])
+    assert resampled([curve], 100)[1].tolist() == [[0.01]]
+
+
 def test_the_bootstrap_interval_is_that_of_the_exact_distribution():
     # The ones among four draws are Binomial(4, 1/4): P(0) = 32%, P(>=3) = 5.1% and P(4) = 0.4%.
     found = estimate([0, 0, 0, 1], "bootstrap")
@@ -122,12 +137,14 @@ def test_a_band_is_the_interval_at_each_point():
 def test_smoothing_is_a_mean_over_a_share_of_the_run(percent, highest):
     values = np.zeros(400)
     values[200] = 400
-    assert resampled([(np.arange(400.0), values)], percent)[1].max() == pytest.approx(highest)
+    assert resampled([(np.arange(400.0), values, np.ones(400))], percent)[1].max() == pytest.approx(
+        highest
+    )
 
 
 def test_seeds_are_averaged_only_where_all_of_them_have_values():
-    early = np.array([0.0, 10.0]), np.array([0.0, 10.0])
-    late = np.array([4.0, 20.0]), np.array([0.0, 32.0])
+    early = np.array([0.0, 10.0]), np.array([0.0, 10.0]), np.ones(2)
+    late = np.array([4.0, 20.0]), np.array([0.0, 32.0]), np.ones(2)
     x, seeds = resampled([early, late])
     assert (x[0], x[-1]) == (4, 10)
     assert seeds[:, [0, -1]].tolist() == [[4, 10], [0, 12]]

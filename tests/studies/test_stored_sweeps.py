@@ -102,7 +102,7 @@ def test_a_score_is_taken_again_when_its_script_has_changed(sweep):
 
     Path("scoring_bot.py").write_text("def act(:\n")
     ending = Process(main, ["sweep", *TINY, "--seeds=1", "--out=out", *words]).wait()
-    assert ending.code == 1 and "greedy" not in ending.out
+    assert ending.code == 1 and "the final policy's" not in ending.out
 
 
 def test_new_seeds_take_the_default_that_the_sweep_began_with(sweep):
@@ -111,6 +111,24 @@ def test_new_seeds_take_the_default_that_the_sweep_began_with(sweep):
     assert "ppo.clip=0.3" in sweep("--seeds=2").err
     assert Config.load("out/seed-1").ppo.clip == 0.3
     assert "ppo.clip is 0.3; here it is 0.2" in sweep("ppo.clip=0.2", code=2).err
+
+
+def test_a_further_method_trains_alone_and_with_the_defaults_that_the_sweep_began_with(sweep):
+    finished(grid=["ppo.lr=1,2"])
+    edit_manifest("out", **{"ppo.clip": "0.3"})
+    before = contents("out/ppo.lr-1.0")
+    assert "1 to train, 2 already done" in sweep("--grid", "ppo.lr=1,2,3").out
+    assert Config.load("out/ppo.lr-3.0/seed-0").ppo.clip == 0.3
+    assert "3 already done" in sweep("--grid", "ppo.lr=1,2,3").out
+    assert contents("out/ppo.lr-1.0") == before
+
+
+def test_a_sweep_scores_again_in_the_mode_that_it_is_asked_for(sweep):
+    finished("eval.sample=true")
+    for flags, mode in [((), "sampled"), (("--greedy",), "greedy")]:
+        printed = sweep("eval.sample=true", "--episodes=2", *flags).out
+        assert "1 to score" in printed and f"best {mode} " in " ".join(printed.split())
+    assert "1 already done" in sweep("eval.sample=true", "--episodes=2", "--greedy").out
 
 
 def test_a_key_that_was_given_and_is_now_left_out_is_no_changed_default(sweep):

@@ -82,9 +82,10 @@ def test_a_failed_run_spares_the_others_and_a_rerun_does_only_what_is_missing():
     assert f"log: {fragile / 'log.txt'}" in ending.err
     assert "Traceback" in (fragile / "log.txt").read_text()
     assert (steps(fragile), steps(sound)) == ([50], [50, 100, 150])
-    score = json.loads((sound / "score.json").read_text())["groups"]["agent"]
+    document = json.loads((sound / "score.json").read_text())
+    score, mode = document["groups"]["agent"], "sampled" if document["sample"] else "greedy"
     assert len(score["returns"]) == 2
-    assert f"greedy agent {score['mean']:.4g}" in ending.out
+    assert f"{mode} agent {score['mean']:.4g}" in ending.out
     assert "report out" in ending.out
 
     Path("break").unlink()

@@ -12,7 +12,8 @@ UPDATE = 100  # steps; each takes two seconds
 def write_run(folder, returns, *words, seed=0, planned=None, group="agent", logs=None, **record):
     """One update per return. None is an update before any episode has ended.
 
-    Each update also logs `logs`. `record` goes into `run.json`.
+    Each update also logs `logs`, in which a list has one value for each update. `record` goes into
+    `run.json`.
     """
     folder = Path(folder)
     folder.mkdir(parents=True)
@@ -26,8 +27,10 @@ def write_run(folder, returns, *words, seed=0, planned=None, group="agent", logs
     with (folder / "metrics.jsonl").open("w") as file:
         for update, value in enumerate(returns, 1):
             row = {"env_steps": update * UPDATE, "seconds": 2.0 * update, f"kl/{group}": update}
-            row |= {} if value is None else {f"return/{group}": value}
-            print(json.dumps(row | (logs or {})), file=file)
+            row |= {} if value is None else {f"return/{group}": value, "episodes": 1}
+            for name, x in (logs or {}).items():
+                row[name] = x[update - 1] if isinstance(x, list) else x
+            print(json.dumps(row), file=file)
     return folder
 
 
