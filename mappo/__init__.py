@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # `as` marks a name as exported
     from mappo.inference.evaluation import evaluate as evaluate
     from mappo.inference.export import export_onnx as export_onnx
     from mappo.inference.scorecard import Score as Score
+    from mappo.models.action_distribution import ActionDistribution as ActionDistribution
     from mappo.models.inputs import ActorSpec as ActorSpec
     from mappo.models.inputs import CriticInputs as CriticInputs
     from mappo.models.inputs import CriticSpec as CriticSpec
@@ -52,6 +53,7 @@ _MODULES = {
     "inference.evaluation": ("Evaluation", "evaluate"),
     "inference.scorecard": ("Score",),
     "inference.export": ("export_onnx",),
+    "models.action_distribution": ("ActionDistribution",),
     "models.inputs": ("ActorSpec", "CriticInputs", "CriticSpec", "Inputs"),
     "models.memory": ("Memory",),
     "models.smax": ("SmaxActor",),

@@ -1,7 +1,7 @@
 """A trained policy that stands alone: it needs no trainer and no environment."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from mappo.adapters.values import entry, one_hot
 from mappo.config.keys import Config
 from mappo.errors import UsageError, listing
 from mappo.groups import difference, stem
+from mappo.models.action_distribution import ActionDistribution
 from mappo.models.copies import copied
 from mappo.models.networks import Maker, OwnModels
 from mappo.models.placement import move_action, move_input, move_policy
@@ -48,7 +49,10 @@ class Policy:
     groups: dict[str, GroupSpec]
     """Each group's agents and spaces."""
     modules: dict[str, GroupPolicy]
-    """Each group's torch module. Its `actor` is the network."""
+    """Each group's torch module. Called on another model's `Inputs`, it standardises them anew.
+
+    Its `actor` is the bare network, which takes the features as they come.
+    """
     device: torch.device
     """The device on which it computes."""
 
@@ -63,7 +67,7 @@ class Policy:
         self.mode, self.provenance = mode, provenance or Provenance()
         self.modules = {name: policy.eval() for name, policy in policies.items()}
         for policy in policies.values():
-            policy.autocast = False
+            policy.autocast, policy.stands_alone = False, True
             for layer in policy.modules():  # so that a callback's teacher is not trained with it
                 vars(layer)["belongs_to_policy"] = True
         self.groups = {name: policy.group for name, policy in policies.items()}
@@ -149,35 +153,15 @@ class Policy:
         """`{agent: action}` for the agents given, in the environment's own types.
 
         It plays in its `mode`, unless `deterministic` asks for the likeliest actions (true) or for
-        samples (false). `infos` is read for action masks. `rewards` holds each agent's reward since
-        it last acted, and is needed only by a policy that was trained with `model.previous_reward`.
+        samples (false). `infos` is read for action masks: `{agent: info}`, or a lone agent's own
+        info. `rewards` holds each agent's reward since it last acted, and is needed only by a
+        policy that was trained with `model.previous_reward`.
         """
-        if not isinstance(observations, Mapping):
-            raise UsageError(
-                f"Policy.act takes {{agent: observation}}, not a {type(observations).__name__}. "
-                f"Its agents are {listing(a for g in self.groups.values() for a in g.agents)}."
-            )
-        members: dict[str, list[AgentID]] = {}
-        for agent in observations:
-            members.setdefault(self._group_of(agent), []).append(agent)
         actions: dict[Any, Any] = {}
         states: dict[AgentID, ActorState] = {}
-        for name, agents in members.items():
-            mapping, group = SlotMapping(self.modules[name], agents), self.groups[name]
-            if self._takes_any_capacity(name):
-                group = with_room(group, [observations[agent] for agent in agents])
-            tree, mask = tree_map(
-                lambda x: move_input(x[None], self.device),
-                stack_observations(group, agents, observations, infos),
-            )
-            new = torch.tensor(
-                [[agent not in self._states for agent in agents]], device=self.device
-            )
-            choice = mapping.step(
-                Slots.everyone(tree, new, mask),
-                self._state(mapping, agents, rewards),
-                self._draws(deterministic),
-            )
+        for agents, mapping, slots in self._by_group(observations, infos):
+            state, group = self._state(mapping, agents, rewards), mapping.policy.group
+            choice = mapping.step(slots, state, self._draws(deterministic))
             states |= {agent: _of_agent(choice.state, i) for i, agent in enumerate(agents)}
             chosen = native_values(group.action_space, tree_map(lambda x: x[0], choice.action))
             if group.one_hot_actions:
@@ -185,6 +169,25 @@ class Policy:
             actions.update(zip(agents, chosen, strict=True))
         self._states |= states  # only now, so that a refused call moves nobody's memory
         return {agent: actions[agent] for agent in observations}
+
+    @torch.no_grad()
+    def distribution(
+        self,
+        observations: Mapping[Any, Any],
+        infos: Mapping[Any, Any] | None = None,
+        *,
+        rewards: Mapping[Any, float] | None = None,
+    ) -> dict[Any, ActionDistribution]:
+        """What `act` would sample each agent's action from, in NumPy. It moves nobody's memory.
+
+        Where parts of an action depend on earlier ones, those have their likeliest values.
+        """
+        found = {}
+        for agents, mapping, slots in self._by_group(observations, infos):
+            whole = mapping.distribution(slots, self._state(mapping, agents, rewards))
+            for index, agent in enumerate(agents):
+                found[agent] = tree_map(lambda x, i=index: x[0, i].cpu().numpy(), whole)
+        return {agent: found[agent] for agent in observations}
 
     @torch.no_grad()
     def act_batch(
@@ -239,6 +242,29 @@ class Policy:
             f"or name another player, as in fixed.{group.agents[0]}=random."
         )
 
+    def _by_group(
+        self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None
+    ) -> Iterator[tuple[list[AgentID], SlotMapping, Slots]]:
+        """For each group, those of its agents that are given, their actor, and what they see."""
+        if not isinstance(observations, Mapping):
+            raise UsageError(
+                f"Policy.act takes {{agent: observation}}, not a {type(observations).__name__}. "
+                f"Its agents are {listing(a for g in self.groups.values() for a in g.agents)}."
+            )
+        members: dict[str, list[AgentID]] = {}
+        for agent in observations:
+            members.setdefault(self._group_of(agent), []).append(agent)
+        for name, agents in members.items():
+            group = self.groups[name]
+            if self._takes_any_capacity(name):
+                group = with_room(group, [observations[agent] for agent in agents])
+            seen = stack_observations(
+                group, agents, observations, _by_agent(infos, observations, group)
+            )
+            tree, mask = tree_map(lambda x: move_input(x[None], self.device), seen)
+            new = torch.tensor([[x not in self._states for x in agents]], device=self.device)
+            yield agents, SlotMapping(self.modules[name], agents), Slots.everyone(tree, new, mask)
+
     def _draws(self, deterministic: bool | None) -> torch.Generator | None:
         greedy = self.mode == "greedy" if deterministic is None else deterministic
         return None if greedy else self._generator
@@ -288,6 +314,24 @@ class Policy:
                 state = state.add_reward(torch.tensor(float(_required(rewards).get(agent, 0.0))))
             each.append(state or _of_agent(fresh, index))
         return tree_map(lambda *parts: torch.cat(parts, 1), *each)
+
+
+def _by_agent(
+    infos: Any, agents: Collection[AgentID], group: GroupSpec
+) -> Mapping[Any, Any] | None:
+    """One agent's own info, as `env.last()` gives it, is known by the mask that it holds."""
+    if infos is not None and not isinstance(infos, Mapping):
+        raise UsageError(f"`infos` must be {{agent: info}}, not a {type(infos).__name__}.")
+    masks = (entry(infos, key) for key in ("action_mask", group.mask_key) if key)
+    if all(mask is None for mask in masks) or all(
+        isinstance(infos.get(x), Mapping) for x in agents
+    ):
+        return infos
+    if len(agents) > 1:
+        raise UsageError(
+            f"`infos` holds one action mask for the agents {listing(agents)}. Give {{agent: info}}."
+        )
+    return dict.fromkeys(agents, infos)
 
 
 def _of_agent(state: ActorState, index: int) -> ActorState:

@@ -31,7 +31,7 @@ Some types have short names:
 """
 SECTIONS = {
     "Training": "Config Trainer training.envs:TrainingEnvs",
-    "Trained policies": "Policy evaluate Evaluation Score export_onnx",
+    "Trained policies": "Policy ActionDistribution evaluate Evaluation Score export_onnx",
     "Your own models": "ActorSpec Inputs CriticSpec CriticInputs Memory SmaxActor flatten",
     "Changing the algorithm": "Callback Rollout models.players:Decisions "
     "models.distribution:Action Estimates ActorPass CriticPass Demonstrations",

@@ -1,3 +1,4 @@
+import copy
 import json
 import pickle
 import subprocess
@@ -11,8 +12,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
+from torch import nn
 
-from mappo import Config, GroupSpec, MappoWarning, Policy, Slots, Trainer, UsageError
+from mappo import Callback, Config, GroupSpec, MappoWarning, Policy, Slots, Trainer, UsageError
 from mappo.adapters.native import native_values, stack_values
 from mappo.run.files import pack, unpack
 from mappo.trees import tree_map
@@ -122,6 +124,93 @@ def test_masks_are_read_from_observations_and_from_infos(deterministic):
         assert actions == {"seen": legal, "told": legal}
     with pytest.warns(MappoWarning, match="infos"):
         policy.act({"told": SEEN})
+
+
+def test_a_lone_agents_own_info_masks_its_actions():
+    group = GroupSpec(("a_0", "a_1"), Box(-1, 1, (2,)), Discrete(3), masked=True)
+    policy = lively_policy({"a": group})
+    for legal in range(3):
+        info = {"action_mask": np.eye(3, dtype=np.int8)[legal]}
+        assert policy.act({"a_1": SEEN}, info) == {"a_1": legal}
+    with pytest.raises(UsageError, match=r"one action mask for the agents.*\{agent: info\}"):
+        policy.act({"a_0": SEEN, "a_1": SEEN}, info)
+
+
+def test_the_mode_is_followed_and_kept():
+    policy, seen = lively_policy(PAIR), {"a_0": SEEN}
+    likeliest = policy.act(seen, deterministic=True)["a_0"]
+    for mode in ("sampled", "greedy"):
+        policy.mode = mode
+        for same in (policy, policy.to("cpu"), Policy.load(policy.save(mode))):
+            batch = same.act_batch({"a": torch.tensor(SEEN).expand(1, 2, 2)})["a"][0, 0].numpy()
+            is_greedy = [np.allclose(x, likeliest) for x in (same.act(seen)["a_0"], batch)]
+            assert same.mode == mode and is_greedy == [mode == "greedy"] * 2
+    with pytest.raises(UsageError, match="'sampled' or 'greedy', not 'random'"):
+        policy.mode = "random"
+
+
+def test_the_distribution_is_that_of_the_next_action():
+    does = Dict(move=Box(-300, 500, (2,)), say=MultiDiscrete([2, 3]))
+    group = GroupSpec(("a_0",), Box(-1, 1, (2,)), does)
+    policy = lively_policy({"a": group}, memory="gru", head_gain=1.0, log_std=-3.0)
+    policy.seed(0)
+    crowd = {f"a_{i}": SEEN for i in range(1000)}
+    before = policy.distribution(crowd)["a_7"]
+    np.testing.assert_equal(vars(policy.distribution(crowd)["a_7"]), vars(before))
+    actions = policy.act(crowd, deterministic=False).values()
+    moves, said = (np.stack([x[key] for x in actions]) for key in does)
+    np.testing.assert_allclose(moves.mean(0), before.mean["move"], atol=3)
+    np.testing.assert_allclose(moves.std(0), before.std["move"], rtol=0.1)
+    counts = np.concatenate([np.bincount(said[:, 0]), np.bincount(said[:, 1])])
+    np.testing.assert_allclose(counts / 1000, before.probs["say"], atol=0.06)
+    assert before.probs["move"] is None and before.mean["say"] is None
+    assert not np.allclose(policy.distribution(crowd)["a_7"].mean["move"], before.mean["move"])
+
+
+class HearsTheTeam(nn.Module):
+    communicates = True
+
+    def __init__(self, spec):
+        super().__init__()
+        self.slots = len(spec.agents)
+
+    def initial_memory(self, batch):
+        return torch.ones(batch, self.slots, 1)
+
+    def forward(self, inputs, memory):
+        return inputs.observation.sum(2, keepdim=True) * memory, memory
+
+
+class HearsAPair(HearsTheTeam):
+    def forward(self, inputs, memory):
+        return inputs.observation * torch.ones(self.slots, 1), memory
+
+
+def test_a_larger_team_that_exchanges_messages_stays_one_team():
+    team = {f"a_{i}": SEEN * i for i in range(5)}
+    actions = lively_policy(PAIR, actor=HearsTheTeam).act(team)
+    np.testing.assert_allclose(list(actions.values()), [10 * SEEN] * 5, rtol=1e-6)
+    with pytest.raises(UsageError, match=r"given all 5 together.*trained with 2"):
+        lively_policy(PAIR, actor=HearsAPair).act(team)
+
+
+@pytest.mark.parametrize("as_copy", [False, True])
+def test_a_teacher_reads_a_students_batch_with_its_own_statistics(as_copy):
+    config = Config.load(*TINY, "env.id=mappo/spread")
+    with Trainer(config.replace("model.agent_id=false", "model.head_gain=3", "seed=1")) as other:
+        teacher, module = other.policy, copy.deepcopy(other.networks.players["agent"])
+    module = module if as_copy else teacher.modules["agent"]
+    pairs = []
+
+    class Distil(Callback):
+        def actor_loss(self, batch):
+            seen = batch.inputs.observation.flatten(0, 1)
+            wanted = teacher.act_batch({"agent": seen}, deterministic=True)["agent"]
+            pairs.append((module(batch.inputs, None)[0].outputs.argmax(-1).flatten(0, 1), wanted))
+            return torch.zeros_like(batch.log_prob)
+
+    Trainer(config.replace("model.agent_id=true"), callbacks=[Distil()]).train(progress=False)
+    assert pairs and all(torch.equal(*pair) for pair in pairs)
 
 
 def test_sampling_is_repeatable_by_seed():

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mappo.errors import UsageError
-from mappo.inference.onnx_model import GreedyActor, Port
+from mappo.inference.onnx_model import ExportedActor, Port
 from mappo.policy import Policy
 from mappo.run.atomic import write_atomically
 from mappo.run.description import group_to_json
@@ -28,12 +28,16 @@ LARGEST_BATCH = 2**31 - 1  # with no bound, torch 2.6 cannot trace a slice and f
 
 
 def export_onnx(
-    policy: Policy | str | os.PathLike[str], folder: str | os.PathLike[str], *, trust: bool = False
+    policy: Policy | str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    sample: bool | None = None,
+    trust: bool = False,
 ) -> dict[str, Path]:
     """Write `GROUP.onnx` and `GROUP.json` for each group, and return the ONNX files by group.
 
-    `policy` may be what `Policy.load` takes. Nothing is written unless onnxruntime has run every
-    graph and agreed with torch.
+    `policy` may be what `Policy.load` takes. The graphs play in its mode, unless `sample` is true
+    or false. Nothing is written unless onnxruntime has run every graph and agreed with torch.
     """
     if missing := [name for name in PACKAGES if find_spec(name) is None]:
         raise UsageError(f"Export needs more packages. Run: pip install {' '.join(missing)}")
@@ -45,19 +49,22 @@ def export_onnx(
     except OSError as error:
         raise UsageError(f"Cannot create the folder {folder}: {error.strerror}.") from None
 
-    actors = {name: GreedyActor(module) for name, module in policy.modules.items()}
-    graphs = {name: _checked_graph(name, actor) for name, actor in actors.items()}
-    for name, actor in actors.items():
-        write_atomically(folder / f"{name}.onnx", graphs[name])
+    sample = policy.mode == "sampled" if sample is None else sample
+    actors = {name: ExportedActor(module, sample) for name, module in policy.modules.items()}
+    models = {name: _checked_model(name, actor) for name, actor in actors.items()}
+    for number, (name, actor) in enumerate(actors.items()):
+        if sample:
+            _draw_noise_inside(models[name].graph, number)
+        write_atomically(folder / f"{name}.onnx", models[name].SerializeToString())
         text = json.dumps(_description(name, actor), indent=2, default=str)
         write_atomically(folder / f"{name}.json", text.encode() + b"\n")
     return {name: folder / f"{name}.onnx" for name in actors}
 
 
-def _checked_graph(name: str, actor: GreedyActor) -> bytes:
+def _checked_model(name: str, actor: ExportedActor) -> Any:
     try:
-        graph = _graph(actor)
-        _compare(graph, actor)
+        model = _model(actor)
+        _compare(model.SerializeToString(), actor)
     except Exception as error:  # torch, onnxscript and onnxruntime each have types of their own
         cause = error.__cause__ or error
         raise UsageError(
@@ -65,10 +72,10 @@ def _checked_graph(name: str, actor: GreedyActor) -> bytes:
             f"{str(cause).strip().splitlines()[0][:300]}\nA model of your own must use tensor "
             "operations only: no branch on a value, no noise, and x.shape[i] in place of len(x)."
         ) from error
-    return graph
+    return model
 
 
-def _graph(actor: GreedyActor) -> bytes:
+def _model(actor: ExportedActor) -> Any:
     example, batch = actor.example(TRACED_BATCH), torch.export.Dim("batch", max=LARGEST_BATCH)
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
@@ -87,7 +94,29 @@ def _graph(actor: GreedyActor) -> bytes:
     _name_batch_axis(model.graph)
     for node in model.graph.node:  # they hold stack traces, with the author's folders in them
         del node.metadata_props[:]
-    return model.SerializeToString()
+    return model
+
+
+def _draw_noise_inside(graph: Any, number: int) -> None:
+    """The noise is an input at first, so that the samples too can be compared with torch's.
+
+    Onnxruntime adds a random node's place to one seed for the process. So the node of each group
+    stands `number` places later, or groups with like actors would draw the same numbers.
+    """
+    from onnx.helper import make_node
+
+    noise = graph.input.pop()
+    row = [axis.dim_value for axis in noise.type.tensor_type.shape.dim[1:]]
+    nodes = [
+        make_node("Shape", [graph.input[0].name], ["noise_batch"], end=1),
+        make_node("Constant", [], ["noise_row"], value_ints=row),
+        make_node("Concat", ["noise_batch", "noise_row"], ["noise_shape"], axis=0),
+        make_node("ConstantOfShape", ["noise_shape"], ["noise_0"]),
+        *(make_node("Identity", [f"noise_{i}"], [f"noise_{i + 1}"]) for i in range(number)),
+        make_node("RandomNormalLike", [f"noise_{number}"], [noise.name]),
+    ]
+    for node in reversed(nodes):
+        graph.node.insert(0, node)
 
 
 def _name_batch_axis(graph: Any) -> None:
@@ -99,7 +128,7 @@ def _name_batch_axis(graph: Any) -> None:
                 axis.dim_param = "batch"
 
 
-def _compare(graph: bytes, actor: GreedyActor) -> None:
+def _compare(graph: bytes, actor: ExportedActor) -> None:
     """Tracing can freeze a size or a branch without a word, so try other inputs."""
     import onnxruntime
 
@@ -112,12 +141,13 @@ def _compare(graph: bytes, actor: GreedyActor) -> None:
         with torch.no_grad():
             wanted: list[Tensor] = actor(example)
         for port, x, got in zip(actor.outputs, wanted, session.run(None, feed), strict=True):
-            slack = 1e-3 * float(x.abs().max()) + 1e-5 if x.is_floating_point() and x.numel() else 0
-            if got.shape != x.shape or not np.allclose(got, x.numpy(), rtol=0, atol=slack):
+            inexact = x.is_floating_point() and x.numel()
+            slack = 1e-3 * float(x.nan_to_num().abs().max()) + 1e-5 if inexact else 0
+            if got.shape != x.shape or not np.allclose(got, x.numpy(), 0, slack, equal_nan=True):
                 raise ValueError(f"onnxruntime and torch differ in {port.name} at batch {batch}.")
 
 
-def _description(name: str, actor: GreedyActor) -> dict[str, Any]:
+def _description(name: str, actor: ExportedActor) -> dict[str, Any]:
     def entry(port: Port) -> dict[str, Any]:
         return {
             "name": port.name,
@@ -131,7 +161,8 @@ def _description(name: str, actor: GreedyActor) -> dict[str, Any]:
         "format": 1,
         "group": name,
         "row": "agent" if actor.single_agents else "group",
-        "inputs": [entry(port) for port in actor.inputs],
+        "mode": "sampled" if actor.samples else "greedy",
+        "inputs": [entry(port) for port in actor.inputs if port.name != "noise"],
         "outputs": [entry(port) for port in actor.outputs],
         "feedback": actor.feedback,
         **group_to_json(actor.group),

@@ -1,4 +1,4 @@
-"""One greedy step of a trained policy as a function of named tensors, fit to be exported."""
+"""One step of a trained policy as a function of named tensors, fit to be exported."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from mappo.models.actor import Actor
 from mappo.models.checks.shapes import random_tree
 from mappo.models.copies import copied
+from mappo.models.distribution import Noise
+from mappo.models.graph_sampling import NORMALS, uniform
 from mappo.models.inputs import Inputs
 from mappo.models.parts import Choose
 from mappo.models.players import ActorState, GroupPolicy, call_model, chooses_parts, communicates
@@ -25,9 +27,13 @@ ABOUT = {
     "memory": "the last step's next_memory; zeros at first",
     "previous_action": "the last step's next_previous_action; zeros at first",
     "previous_reward": "the agent's reward since it last acted",
-    "action": "the greedy action, in the action space's own values",
+    "noise": "standard normal numbers, which the finished graph draws itself",
+    "action": "the action, sampled or greedy as `mode` says, in the action space's own values",
     "next_memory": "the next step's memory",
     "next_previous_action": "the next step's previous_action",
+    "distribution.probs": "each choice's probability; the leaf's entries end to end",
+    "distribution.mean": "of a Box, before clipping; of a Simplex, before the softmax",
+    "distribution.std": "the standard deviation that goes with mean",
 }
 
 
@@ -42,16 +48,16 @@ class Port:
     about: str
 
 
-class GreedyActor(nn.Module):
+class ExportedActor(nn.Module):
     """Maps a list of tensors, as in `inputs`, to one as in `outputs`, by `GroupPolicy.step`.
 
     A row of the batch is one agent. If the actor needs its agents together, a row is the whole
-    group, and every tensor is `[batch, A, ...]`.
+    group, and every tensor is `[batch, A, ...]`. If it samples, its last input is the noise.
     """
 
-    def __init__(self, policy: GroupPolicy) -> None:
+    def __init__(self, policy: GroupPolicy, samples: bool) -> None:
         super().__init__()
-        self.group = policy.group
+        self.group, self.samples = policy.group, samples
         self.policy = policy = copied(policy).cpu().eval()
         self.single_agents = _acts_alone(policy)
         self._takes_first = not isinstance(policy.actor, Actor)  # which may read it for anything
@@ -64,6 +70,7 @@ class GreedyActor(nn.Module):
             policy.actor, policy.agent_id = told(policy.actor), False
         policy.reads_tree = False  # every row is observed, so none needs blanking
 
+        self._normals = NORMALS if chooses_parts(policy.actor) else 1  # for each number of a Box
         self._layout = self._example(1)
         self.inputs = _ports(self._layout)
         with torch.no_grad():
@@ -95,13 +102,25 @@ class GreedyActor(nn.Module):
         if self._takes_agent:
             one_hot = given["agent"][..., None] == torch.arange(len(self.group.agents))
             memory = {"agent_id": one_hot.float(), "memory": memory}
-        choice = self.policy.step(
+        choice, distribution = self.policy.step_with_distribution(
             Slots.everyone(given["observation"], first, given["action_mask"]),
             ActorState(memory, given["previous_action"], given["previous_reward"]),
-            None,
+            self._noise(given["noise"][None]) if self.samples else None,
         )
         results = {"action": choice.action} | {f"next_{k}": getattr(choice.state, k) for k in STATE}
+        results |= {f"distribution.{name}": x for name, x in vars(distribution).items()}
         return tree_map(lambda x: x[:, 0], results) if self.single_agents else results
+
+    def _noise(self, normals: Tensor) -> Noise:
+        codec, runs, start = self.policy.codec, [], 0
+        for count, size in codec.runs:
+            block = uniform(normals[..., start : start + count * size])
+            runs.append(block.movedim(-1, 0).unflatten(0, (count, size)))
+            start += count * size
+        if not codec.means:
+            return Noise(tuple(runs), None)
+        numbers = normals[..., start:].unflatten(-1, (codec.means, self._normals))
+        return Noise(tuple(runs), numbers[..., 0], numbers)
 
     def _example(self, batch: int) -> dict[str, Tree]:
         """Random inputs by their kind, with None for each kind that this actor does not take."""
@@ -113,13 +132,16 @@ class GreedyActor(nn.Module):
 
         state = tree_map(like, self._fresh)
         takes_first = self._takes_first or any(tree_items(state))
-        mask = torch.tensor(rng.random((*axes, self.policy.codec.logits)) < 0.8)
+        codec = self.policy.codec
+        mask = torch.tensor(rng.random((*axes, codec.logits)) < 0.8)
+        noise = rng.standard_normal((*axes, codec.logits + codec.means * self._normals), np.float32)
         return {
             "observation": random_tree(self.group.observation_space, axes, rng),
             "action_mask": mask if self.group.masked else None,
             "agent": torch.arange(batch) % slots if self._takes_agent else None,
             "first": torch.tensor(rng.random(axes) < 0.5) if takes_first else None,
             **vars(state),
+            "noise": torch.tensor(noise) if self.samples else None,
         }
 
 

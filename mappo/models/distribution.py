@@ -31,6 +31,7 @@ class Noise:
 
     uniform: tuple[Tensor, ...]  # [count, size, ...] for each run of discrete parts
     normal: Tensor | None  # [..., numbers]
+    for_graph: Tensor | None = None  # [..., numbers, NORMALS], where torch itself cannot draw
 
     @staticmethod
     def draw(
@@ -42,6 +43,15 @@ class Noise:
         uniform = [like.new_empty(x).uniform_(1e-20, 1, generator=generator) for x in runs]
         normal = None if means is None else like.new_empty(means).normal_(generator=generator)
         return Noise(tuple(uniform), normal)
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A distribution in numbers. A kind of part that the action lacks has a width of 0."""
+
+    probs: Tensor  # [..., logits]
+    mean: Tensor  # [..., numbers] in the units of `Action.continuous`
+    std: Tensor  # [..., numbers]
 
 
 @replayable
@@ -93,6 +103,15 @@ class Distribution:
 
     def mode(self) -> Action:
         return Action(_best(self._logits), self.mean)
+
+    def parameters(self, action: Action) -> Parameters:
+        """They are the same whatever the `action`, since its parts are independent."""
+        nothing = self.outputs[..., :0]
+        runs = [logits.softmax(1).flatten(0, 1).movedim(0, -1) for logits in self._logits]
+        probs = torch.cat(runs, -1) if runs else nothing
+        if self.mean is None or self.log_std is None:
+            return Parameters(probs, nothing, nothing)
+        return Parameters(probs, self.mean, self.log_std.exp().expand_as(self.mean))
 
     def log_prob(self, action: Action) -> Tensor:
         return self._log_prob(self.log_probs, action)

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from mappo.errors import UsageError
 from mappo.models.actions import ActionCodec
-from mappo.models.distribution import ILLEGAL, Action, Distribution, Noise
+from mappo.models.distribution import ILLEGAL, Action, Distribution, Noise, Parameters
 from mappo.models.features import joined
 from mappo.models.replayable import replayable
 from mappo.models.torch_distribution import TorchDistribution
 from mappo.spaces import Leaf, Simplex
-from mappo.trees import Path, Tree, path_name
+from mappo.trees import Path, Tree, path_name, tree_map
 
 RULED_OUT = ILLEGAL / 10  # the actor's own -inf, which must still beat what the environment masks
 
@@ -105,6 +105,14 @@ class PartByPart:
         choices = self._run(lambda _, x: x.mode())
         outputs = joined([choice.distribution.outputs for choice in choices])
         return torch.where(outputs > RULED_OUT, outputs, 0.0)
+
+    def parameters(self, action: Action) -> Parameters:
+        """Each part's, given the earlier parts of this action."""
+        choices = sorted(self._run(lambda part, _: _action_of(part, action)), key=_place)
+        each = [choice.distribution.parameters(choice.action) for choice in choices]
+        return tree_map(
+            lambda *parts: joined([x for x in parts if x.shape[-1]] or [parts[0]]), *each
+        )
 
     def log_prob(self, action: Action) -> Tensor:
         return _log_prob(self._run(lambda part, _: _action_of(part, action)))
@@ -223,14 +231,19 @@ def _action_of(part: Part, whole: Action) -> Action:
 def _noise_of(part: Part, whole: Noise) -> Noise:
     if not part.sizes:
         assert whole.normal is not None
-        return Noise((), whole.normal[..., part.entries])
+        for_graph = None if whole.for_graph is None else whole.for_graph[..., part.entries, :]
+        return Noise((), whole.normal[..., part.entries], for_graph)
     uniform = torch.cat([x.flatten(0, 1) for x in whole.uniform])[part.logits]
     blocks = uniform.split([count * size for count, size in part.runs])
     return Noise(tuple(x.unflatten(0, run) for x, run in zip(blocks, part.runs, strict=True)), None)
 
 
+def _place(choice: Choice) -> int:
+    return choice.part.start
+
+
 def _whole(choices: list[Choice]) -> Action:
-    ordered = [x.action for x in sorted(choices, key=lambda x: x.part.start)]
+    ordered = [x.action for x in sorted(choices, key=_place)]
     discrete = [x.discrete for x in ordered if x.discrete is not None]
     continuous = [x.continuous for x in ordered if x.continuous is not None]
     return Action(*(joined(parts) if parts else None for parts in (discrete, continuous)))

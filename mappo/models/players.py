@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError
+from mappo.models.action_distribution import ActionDistribution, in_space
 from mappo.models.actions import ActionCodec
 from mappo.models.changes import layer_list
 from mappo.models.distribution import ILLEGAL, Action, Distribution, Noise
@@ -148,6 +149,9 @@ class Player(nn.Module):
 class GroupPolicy(Player):
     """One actor, shared by a group's agents."""
 
+    # Whether it has left the training, whose features were then made with other statistics.
+    stands_alone = False
+
     def __init__(
         self,
         group: GroupSpec,
@@ -165,6 +169,10 @@ class GroupPolicy(Player):
         self.spread = nn.Parameter(start) if self.codec.means else None
         self.built_layers = layer_list(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Called for every copy."""
+        super().__setstate__(state | {"stands_alone": True})
+
     def log_std(self) -> Tensor | None:
         """Bounded smoothly, since a clamped one could never come back from its bound."""
         low, high = LOG_STD_RANGE
@@ -176,7 +184,12 @@ class GroupPolicy(Player):
         one_hot = torch.eye(len(self.group.agents), device=inputs.first.device)
         return replace(inputs, agent_id=one_hot.expand(*inputs.first.shape, -1))
 
-    def forward(self, inputs: Inputs, memory: Tree) -> tuple[Distribution | PartByPart, Tree]:
+    def forward(
+        self, inputs: Inputs, memory: Tree, own_inputs: bool = False
+    ) -> tuple[Distribution | PartByPart, Tree]:
+        """`own_inputs` says that this very module has made them, and not a student of it."""
+        if self.stands_alone and not own_inputs:
+            inputs = self._read_anew(inputs)
         inputs = self.with_agent_id(inputs)
         outputs, memory = call_model(self.actor, inputs, memory, self.autocast)
         return self.distribution(outputs, inputs), memory
@@ -214,6 +227,31 @@ class GroupPolicy(Player):
     def step(
         self, slots: Slots, state: ActorState, generator: torch.Generator | Noise | None
     ) -> PolicyStep:
+        return self._step(slots, state, generator)[0]
+
+    def step_with_distribution(
+        self, slots: Slots, state: ActorState, generator: torch.Generator | Noise | None
+    ) -> tuple[PolicyStep, ActionDistribution]:
+        """Also what the actions were chosen from, as `[B, A, ...]`."""
+        step, distribution, chosen = self._step(slots, state, generator)
+        return step, in_space(tree_map(lambda x: x[0], distribution.parameters(chosen)), self.codec)
+
+    def _read_anew(self, inputs: Inputs) -> Inputs:
+        """Another model's inputs, with this one's statistics and only the extras that it takes."""
+        extras = {}
+        for name in ("previous_action", "previous_reward"):
+            extras[name] = getattr(inputs, name) if getattr(self.config, name) else None
+            if getattr(self.config, name) and extras[name] is None:
+                raise UsageError(
+                    f"This policy was trained with model.{name}, which these inputs lack. Set that "
+                    "key in the run that they come from."
+                )
+        features = self.featurizer(inputs.observation, inputs.observed)
+        return replace(inputs, stored_features=features, agent_id=None, **extras)
+
+    def _step(
+        self, slots: Slots, state: ActorState, generator: torch.Generator | Noise | None
+    ) -> tuple[PolicyStep, Distribution | PartByPart, Action]:
         inputs = self.preprocess(slots)
         last_action, last_reward = state.previous_action, state.previous_reward
         if last_action is not None:
@@ -223,7 +261,7 @@ class GroupPolicy(Player):
             last_reward = torch.where(slots.first | ~slots.live, 0.0, last_reward)
             inputs = replace(inputs, previous_reward=last_reward[None])
 
-        distribution, memory = self(inputs, state.memory)
+        distribution, memory = self(inputs, state.memory, own_inputs=True)
         if generator is None:
             chosen, decisions = distribution.mode(), None
         else:
@@ -237,4 +275,5 @@ class GroupPolicy(Player):
             last_action = torch.where(slots.acting[..., None], encoded, last_action)
         if last_reward is not None:
             last_reward = torch.where(slots.acting, 0.0, last_reward)
-        return PolicyStep(inputs, action, ActorState(memory, last_action, last_reward), decisions)
+        state = ActorState(memory, last_action, last_reward)
+        return PolicyStep(inputs, action, state, decisions), distribution, chosen

@@ -1,19 +1,24 @@
 """A trained policy playing for other agents than its own: fewer of them, or more."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from mappo.errors import UsageError, listing
-from mappo.models.players import ActorState, GroupPolicy, PolicyStep
+from mappo.models.action_distribution import ActionDistribution
+from mappo.models.players import ActorState, GroupPolicy, PolicyStep, communicates
 from mappo.spec import AgentID, Slots
 from mappo.trees import tree_map
 
 
 class SlotMapping:
-    """Its own agents keep their slots. Others take free ones, in as many rows as that needs."""
+    """Its own agents keep their slots. Others take free ones, in as many rows as that needs.
+
+    Agents that exchange messages all go into one row, however long that makes it.
+    """
 
     def __init__(self, policy: GroupPolicy, agents: Sequence[AgentID]) -> None:
         self.policy, self.width = policy, len(policy.group.agents)
@@ -26,6 +31,8 @@ class SlotMapping:
         taken = {own[str(agent)] for agent in agents if str(agent) in own}
         free = (place for place in range(len(agents) + self.width) if place not in taken)
         places = [own[str(agent)] if str(agent) in own else next(free) for agent in agents]
+        if communicates(policy.actor):
+            self.width = max(self.width, max(places) + 1)
         self.rows = max(places) // self.width + 1
         self._unchanged = places == list(range(self.width))
         device = policy.codec.starts.device
@@ -33,15 +40,36 @@ class SlotMapping:
 
     def initial_state(self, batch: int) -> ActorState:
         """For the agents, `[B, agents, ...]`, as all that goes in and comes out is."""
-        return tree_map(self._to_agents, self.policy.initial_state(batch * self.rows))
+        slots = self._slots % len(self.policy.group.agents)
+        return tree_map(lambda x: x.index_select(1, slots), self.policy.initial_state(batch))
 
     def step(
         self, slots: Slots, state: ActorState, generator: torch.Generator | None
     ) -> PolicyStep:
-        placed = tree_map(self._to_slots, (slots, state))
-        choice = self.policy.step(*placed, generator)
+        with self._naming_the_team():
+            choice = self.policy.step(*tree_map(self._to_slots, (slots, state)), generator)
         action, state = tree_map(self._to_agents, (choice.action, choice.state))
         return replace(choice, action=action, state=state)
+
+    def distribution(self, slots: Slots, state: ActorState) -> ActionDistribution:
+        """Each part's, given the likeliest values of those that are chosen before it."""
+        placed = tree_map(self._to_slots, (slots, tree_map(torch.clone, state)))
+        with self._naming_the_team():
+            return tree_map(self._to_agents, self.policy.step_with_distribution(*placed, None)[1])
+
+    @contextmanager
+    def _naming_the_team(self) -> Iterator[None]:
+        trained = len(self.policy.group.agents)
+        try:
+            yield
+        except Exception as error:  # whatever a model raises when it counts on its group's size
+            if self.width == trained:
+                raise
+            raise UsageError(
+                f"The agents exchange messages, so the policy's actor is given all {self.width} "
+                f"together. It was trained with {trained}, and fails with more ({error!r:.160}). "
+                f"Play with at most {trained}, or let the actor take their number from its inputs."
+            ) from error
 
     def _to_slots(self, x: Tensor) -> Tensor:
         if self._unchanged:

@@ -1,5 +1,6 @@
 """One of `torch.distributions` as the distribution of a continuous part of an action."""
 
+from contextlib import suppress
 from math import log
 
 import torch
@@ -8,7 +9,8 @@ from torch.distributions import Distribution, Independent, TransformedDistributi
 
 from mappo.errors import UsageError
 from mappo.models.actions import Shares
-from mappo.models.distribution import Action, Noise
+from mappo.models.distribution import Action, Noise, Parameters
+from mappo.models.graph_sampling import draw
 from mappo.models.replayable import replayable
 from mappo.system.torch_state import borrowed_torch_stream
 
@@ -39,6 +41,8 @@ class TorchDistribution:
 
     def sample(self, noise: Noise) -> Action:
         """From the run's own random numbers, though torch's `sample` takes no generator."""
+        if noise.for_graph is not None:
+            return Action(None, self._units(draw(self._given, noise.for_graph)))
         normal = noise.normal
         assert normal is not None
         try:
@@ -49,6 +53,15 @@ class TorchDistribution:
                 _global_stream(normal.device).manual_seed(seed)
                 value = self._given.sample()
         return Action(None, self._units(value.detach()))
+
+    def parameters(self, action: Action) -> Parameters:
+        """The standard deviation is NaN where torch does not know it in these units."""
+        mean = self.outputs
+        std = torch.full_like(mean, torch.nan)
+        if not self._shares:
+            with suppress(NotImplementedError):
+                std = self._given.stddev / (self._interval[1] if self._interval else 1)
+        return Parameters(mean[..., :0], mean, std)
 
     def value(self, action: Action) -> Tensor:
         """The action as the given distribution has it."""

@@ -49,7 +49,7 @@ class SavedPolicy:
 
     @property
     def mode(self) -> Mode:
-        mode: Mode = self.description.get("mode", "greedy")
+        mode: Mode = self.description.get("mode")
         if mode not in MODES:
             raise DamagedFile(f"{self.file} does not describe a policy (its mode is {mode!r:.40}).")
         return mode
@@ -75,7 +75,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 
 def describe(
-    policies: Mapping[str, GroupPolicy], code: Mapping[str, str], mode: Mode = "greedy"
+    policies: Mapping[str, GroupPolicy], code: Mapping[str, str], mode: Mode
 ) -> dict[str, Any]:
     """`code` names the user's own models: the common ones by role, and a group's by `code_key`."""
     models = {k: x.config.model_dump(exclude={*ROLES, "critic"}) for k, x in policies.items()}

@@ -80,8 +80,7 @@ class ModeChoice:
             return
         rounds = [pair for x in everyones if not isinstance(x, str) for pair in x]
         greedy, sampled = tree_map(lambda *parts: torch.cat(parts), *rounds)
-        learning = [name for name in policy.groups if not is_frozen(self._config, name)]
-        self.mode, self.reason = _verdict(greedy, sampled, learning or list(policy.groups))
+        self.mode, self.reason = _verdict(greedy, sampled, list(policy.groups), self._config)
 
     def _play(self, policy: Policy, counters: Counters) -> list[tuple[Returns, Returns]] | str:
         """This rank's greedy and sampled returns, round by round, or else why it has none."""
@@ -208,16 +207,14 @@ def _why_exploitable(config: Config, zero_sum: bool) -> str | None:
     return "an opponent could exploit greedy play in a zero-sum game" if zero_sum else None
 
 
-def _verdict(greedy: Returns, sampled: Returns, learning: Sequence[str]) -> tuple[Mode, str]:
+def _verdict(
+    greedy: Returns, sampled: Returns, trained: Sequence[str], config: Config
+) -> tuple[Mode, str]:
     whole = torch.cat([*greedy.values(), *sampled.values()], 1).isfinite().all(1)
     greedy, sampled = tree_map(lambda x: x[whole], (greedy, sampled))
     if (pairs := int(whole.sum())) < FEWEST_PAIRS:
         return "sampled", TOO_FEW
-    # The variance of the agents' sum is the sum of their variances if they are independent, more if
-    # they cooperate, and 0 if one wins what another loses.
-    everyone = torch.cat(list(sampled.values()), 1)
-    if everyone.sum(1).var() < everyone.var(0).sum() / 2:
-        return "sampled", "its agents gain at each other's cost, and could exploit greedy play"
+    learning = [name for name in trained if not is_frozen(config, name)] or trained
     gains = {name: (greedy[name] - sampled[name]).mean(1) for name in learning}
     # This holds just when the mean gain is at least its standard error, or all gains are 0.
     doubtful = [name for name, x in gains.items() if x.sum() < x.square().sum().sqrt() * 0.999]
@@ -226,6 +223,16 @@ def _verdict(greedy: Returns, sampled: Returns, learning: Sequence[str]) -> tupl
         f"over {pairs:,} episodes each, {name!r} scored {greedy[name].mean():,.4g} greedily and "
         f"{sampled[name].mean():,.4g} sampled"
     )
-    if not doubtful:
-        return "greedy", scores
-    return "sampled", scores if gains[name].sum() < 0 else f"{scores}, which may be chance"
+    if doubtful:
+        return "sampled", scores if gains[name].sum() < 0 else f"{scores}, which may be chance"
+    if _has_rivals(sampled) and not (config.env.reward == "team" and not config.env.teams):
+        return "sampled", "one agent gains what another loses, and could exploit its greedy play"
+    return "greedy", scores
+
+
+def _has_rivals(returns: Returns) -> bool:
+    """The variance of the agents' sum is the sum of their variances if they are independent. It is
+    more if they cooperate, and 0 if one wins what another loses.
+    """
+    everyone = torch.cat(list(returns.values()), 1)
+    return bool(everyone.sum(1).var() < everyone.var(0).sum() / 2)

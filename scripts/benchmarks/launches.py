@@ -5,6 +5,7 @@ a CPU gives nearly the same count.
 """
 
 import tempfile
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -37,11 +38,16 @@ class Launches(TorchDispatchMode):
 def count(config: Config) -> Launches:
     """The launches of the trainer's second update, with nothing replayed or compiled."""
     plain = {"cpu_tapes": False, "cuda_graphs": False, "compile": False, "threads": 1}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Trainer(config.replace(plain, {"run_dir": folder})) as trainer,
-    ):
-        trainer.step()
-        with Launches() as counted:  # type: ignore[no-untyped-call]
-            trainer.step()
+    counted = Launches()  # type: ignore[no-untyped-call]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as counting:
+
+        def around_second_update(trainer: Trainer, metrics: dict[str, float]) -> None:
+            if trainer.counters.updates == 1:
+                counting.enter_context(counted)
+            else:
+                counting.close()
+                trainer.stop()
+
+        config = config.replace(plain, {"run_dir": folder})
+        Trainer(config, callbacks=[around_second_update]).train(progress=False)
     return counted

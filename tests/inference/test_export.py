@@ -4,12 +4,14 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from gymnasium.spaces import Box, Discrete, MultiBinary, Tuple
-from torch import nn
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from torch import distributions, nn
 
 from mappo import GroupSpec, UsageError
 from mappo.cli import main
 from mappo.inference.export import export_onnx
+from mappo.spaces import Simplex
 from mappo.trees import tree_get
 from tests.support.games import Encoder, Hybrid, Talking, lively_policy
 from tests.support.stored import read_stored, write_stored
@@ -117,6 +119,84 @@ def test_the_command_exports(case, capsys):
         wanted = np.stack(list(policy.act(seen).values()))
         got = deployed.act(seen.values(), first=[step == 0] * 3)["action"]
         np.testing.assert_allclose(got[0] if row == "group" else got, wanted, atol=1e-3)
+
+
+def run_often(file, times=4000, **row):
+    """Every output by name, for one row of inputs that is repeated."""
+    session = Deployed(file).session
+    feed = {name: np.repeat(np.asarray(x)[None], times, 0) for name, x in row.items()}
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, feed), strict=True))
+
+
+def shares(choices, size):
+    return np.bincount(choices, minlength=size) / len(choices)
+
+
+def test_a_sampled_policy_samples_its_distribution_in_onnxruntime():
+    does = Dict(fire=Discrete(4, start=-1), move=Box(-200, 600, (2,)))
+    group = GroupSpec(("a",), Box(-1, 1, (3,)), does, masked=True)
+    policy = lively_policy({"a": group}, head_gain=0.3, log_std=-2.5)
+    policy.mode = "sampled"
+    file = export_onnx(policy.save("saved"), "out")["a"]
+    seen, mask = np.float32([0.3, -0.2, 0.9]), np.array([True, False, True, True])
+    got = run_often(file, observation=seen, action_mask=mask)  # and no input of noise
+
+    wanted = policy.distribution({"a": seen}, {"a": {"action_mask": mask}})["a"]
+    assert wanted.probs["fire"][mask].min() > 0.1 and 0 not in got["action.fire"]
+    np.testing.assert_allclose(got["distribution.probs.fire"][0], wanted.probs["fire"], atol=1e-5)
+    np.testing.assert_allclose(shares(got["action.fire"] + 1, 4), wanted.probs["fire"], atol=0.04)
+    for name, measured in (("mean", np.mean), ("std", np.std)):
+        exact = getattr(wanted, name)["move"]
+        np.testing.assert_allclose(got[f"distribution.{name}.move"][0], exact, atol=1e-2)
+        np.testing.assert_allclose(measured(got["action.move"], 0), exact, atol=3)
+    about = Deployed(file).about
+    assert about["mode"] == "sampled"
+    assert [port["name"] for port in about["inputs"]] == ["observation", "action_mask"]
+
+
+def test_the_command_overrules_the_mode_and_groups_draw_apart(capsys):
+    groups = {name: GroupSpec((name,), Box(-1, 1, (1,)), Discrete(2)) for name in "ab"}
+    lively_policy(groups, head_gain=0.01).save("saved")
+    assert main(["export", "saved", "out", "--sample"]) == 0
+    assert "a.onnx is sampled" in capsys.readouterr().out
+    a, b = (run_often(f"out/{name}.onnx", observation=np.float32([0]))["action"] for name in "ab")
+    np.testing.assert_allclose(shares(2 * a + b, 4), 0.25, atol=0.04)
+
+
+class Dependent(nn.Module):
+    """The key matches the door, and the force is greater for the second door."""
+
+    def __init__(self, spec):
+        super().__init__()
+
+    def forward(self, inputs, memory):
+        return inputs.features * 0
+
+    def choose_parts(self, zero, inputs, choose):
+        door = choose("door", zero + torch.tensor([0.25, 0.75]).log())[..., None]
+        choose("key", torch.where(door == torch.arange(2), 0.0, -torch.inf))
+        choose("force", distributions.Beta(zero + 0.5 + 3 * door, zero + 2, validate_args=False))
+        choose("mix", distributions.Dirichlet(zero + torch.tensor([1.0, 3.0]), validate_args=False))
+
+
+def test_dependent_parts_are_sampled_in_turn():
+    does = Dict(door=Discrete(2), force=Box(0, 1, (1,)), key=Discrete(2), mix=Simplex((2,)))
+    policy = lively_policy({"a": GroupSpec(("a",), Box(-1, 1, (1,)), does)}, actor=Dependent)
+    file = export_onnx(policy, "out", sample=True)["a"]
+    got = run_often(file, 20_000, observation=np.float32([0]), first=True)
+    door = got["action.door"]
+    assert door.mean() == pytest.approx(0.75, abs=0.02)
+    assert (got["action.key"] == door).all()
+    assert (got["distribution.probs.key"] == np.eye(2)[door]).all()
+    for chosen in (0, 1):
+        beta, rows = distributions.Beta(0.5 + 3 * chosen, 2.0), door == chosen
+        force, exact = got["action.force"][rows], [float(beta.mean), float(beta.stddev)]
+        assert [force.mean(), force.std()] == pytest.approx(exact, abs=0.015)
+        told = [got[f"distribution.{name}.force"][rows][0, 0] for name in ("mean", "std")]
+        assert told == pytest.approx(exact, abs=1e-5)
+    mix = got["action.mix"][:, 0]
+    assert [mix.mean(), mix.std()] == pytest.approx([0.25, (3 / 80) ** 0.5], abs=0.01)
 
 
 class Branching(nn.Module):
