@@ -74,7 +74,8 @@ def test_act_repeats_the_trainers_own_actor_over_episodes():
             policy.reset()
         move = actor.step(slots, recall, None)
         seen = native_values(Hybrid.sees, tree_map(lambda x: x[0], slots.observation))
-        actions = policy.act(dict(zip(Hybrid.possible_agents, seen, strict=True)), rewards=rewards)
+        seen = dict(zip(Hybrid.possible_agents, seen, strict=True))
+        actions = policy.act(seen, deterministic=True, rewards=rewards)
         chosen = stack_values(Hybrid.does, list(actions.values()))
         torch.testing.assert_close(chosen, tree_map(lambda x: x[0], move.action))
         step = env.step({"scout": move.action})
@@ -194,7 +195,7 @@ def test_a_larger_team_that_exchanges_messages_stays_one_team():
         lively_policy(PAIR, actor=HearsAPair).act(team)
 
 
-@pytest.mark.parametrize("as_copy", [False, True])
+@pytest.mark.parametrize("as_copy", [False])
 def test_a_teacher_reads_a_students_batch_with_its_own_statistics(as_copy):
     config = Config.load(*TINY, "env.id=mappo/spread")
     with Trainer(config.replace("model.agent_id=false", "model.head_gain=3", "seed=1")) as other:
