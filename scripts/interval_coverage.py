@@ -1,7 +1,7 @@
 """Print how often each of a report's 95% intervals holds the truth, in simulated studies.
 
-Each cell has three shares, for 3, 5 and 10 seeds. With 2,000 studies, each is right to about 0.5
-points. `--interval bootstrap` tries the other kind of interval, and takes much longer.
+Each cell has three shares, for 3, 5 and 10 seeds. With 2,000 studies, the standard error of each
+is about 0.5 points. `--interval bootstrap` tries the other kind of interval, and takes much longer.
 """
 
 import argparse
@@ -81,7 +81,7 @@ def across_tasks(tasks: Sequence[Task], seeds: int, studies: int, interval: Inte
 
 
 def measured_runs(chances: np.ndarray, scatter: float) -> tuple[np.ndarray, list[float]]:
-    """`[RUNS, 4]` of final, best, a score of 100 episodes and a point of the curve; the truth."""
+    """`[RUNS, 5]` of final, best, its bound, a score and a point of the curve; and the truth."""
     stream, rows = np.random.default_rng(0), AVERAGED // EPISODES
     scales = stream.normal(1, scatter, (RUNS, 1))
     scaled = (chances * scales / scales.mean()).clip(0, 1)
@@ -92,10 +92,12 @@ def measured_runs(chances: np.ndarray, scatter: float) -> tuple[np.ndarray, list
     runs = [Series(steps, steps, x, new, averaged, sampled=np.ones(len(steps))) for x in logged]
     scores = stream.binomial(100, scaled[:, -1]) / 100
     middle = UPDATES // 2
-    found = [[x.final() for x in runs], [x.best() for x in runs], scores, logged[:, middle - rows]]
+    found = np.c_[
+        [(x.final(), x.best(), x.extreme()) for x in runs], scores, logged[:, middle - rows]
+    ]
     windows = moving_mean(chances, ones, ceil(UPDATES * WINDOW_PERCENT / 100))
     truth = [windows[-1], windows.max(), chances[-1], chances[middle - rows : middle].mean()]
-    return np.array(found).T, truth
+    return found, truth
 
 
 def of_runs(
@@ -104,8 +106,11 @@ def of_runs(
     """The coverage of final, best, the score and the band."""
     held = []
     for study in np.random.default_rng(0).choice(runs, (studies, seeds)):
-        ends = [statistics.over_tasks([x], interval).mean_interval for x in study.T[:3]]
-        held.append(_holds([*ends, tuple(statistics.band(study[:, 3:], interval)[:, 0])], truth))
+        final, best, extreme, score, _ = study.T.tolist()
+        columns = ((final, []), (best, extreme), (score, []))
+        found = [statistics.bounded_estimate(*column, interval) for column in columns]
+        low, high = statistics.band(study[:, -1:], interval)[:, 0]
+        held.append(_holds([*(x and x.mean_interval for x in found), (low, high)], truth))
     return np.mean(held, 0)
 
 

@@ -14,6 +14,7 @@ class Sample:
     source: str  # score, training or evaluation
     values: dict[Path, float] = field(default_factory=dict)  # by run
     rules: list[Rule] = field(default_factory=list)
+    bounds: list[float] = field(default_factory=list)  # for values that may be too modest
 
     def add(self, run: Path, value: float, rule: Rule) -> None:
         self.values[run] = value
@@ -33,6 +34,8 @@ def measure(line: Line, panel: Panel, name: str) -> Sample:
         if series := run.series.get(panel.group):
             value = series.final() if name == "final" else series.best(panel.lower)
             found.add(run.folder, value, curve_rule(series))
+            if name == "best":
+                found.bounds.append(series.extreme(panel.lower))
     return found
 
 

@@ -41,7 +41,7 @@ class Series:
         sign = -1 if lower else 1
         values, weights = self._parts()
         values, final = sign * values, sign * self.final()
-        noise, width = _noise(values, weights), ceil(len(values) * WINDOW_PERCENT / 100)
+        noise, width = _noise(values, weights), _width(values)
         added = _draws()[:, : len(values)] * noise / np.sqrt(weights)
         chosen = moving_mean(values + added, weights, width).argmax(1)
         measured = moving_mean(values - added, weights, width)
@@ -50,6 +50,12 @@ class Series:
         final_weight = self.averaged[first] + self.weights[others].sum()
         error = noise * np.sqrt(1 / (width * weights.mean()) + 1 / final_weight)
         return sign * float(peak if peak > final + FALL_ERRORS * error else final)
+
+    def extreme(self, lower: bool = False) -> float:
+        """The best window as it was logged. Noise makes it too good, and `best` too modest."""
+        values, weights = self._parts()
+        windows = np.append(moving_mean(values, weights, _width(values)), self.final())
+        return float(windows.min() if lower else windows.max())
 
     def _last(self) -> np.ndarray:
         """The indices of the last window, without evaluations in another mode than the last."""
@@ -76,6 +82,10 @@ def moving_mean(values: np.ndarray, weights: np.ndarray, width: int) -> np.ndarr
     """Over the last axis, of whole windows only."""
     sums, counts = (sliding_window_view(x, width, -1).sum(-1) for x in (values * weights, weights))
     return sums / counts
+
+
+def _width(parts: np.ndarray) -> int:
+    return ceil(len(parts) * WINDOW_PERCENT / 100)
 
 
 def _noise(values: np.ndarray, weights: np.ndarray) -> float:

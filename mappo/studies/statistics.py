@@ -5,7 +5,7 @@ however many seeds it has.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import floor, sqrt
 from statistics import NormalDist
@@ -37,6 +37,20 @@ class Estimate:
 
 def estimate(values: Sequence[float], interval: Interval = "t") -> Estimate | None:
     return over_tasks([values], interval) if values else None
+
+
+def bounded_estimate(
+    values: Sequence[float], bounds: Sequence[float], interval: Interval = "t"
+) -> Estimate | None:
+    """Of `values`, where the truth may lie anywhere from their expectation to that of `bounds`."""
+    found, other = estimate(values, interval), estimate(bounds, interval)
+    if not (found and other):
+        return found
+    return replace(
+        found,
+        mean_interval=_around(found.mean_interval, other.mean_interval),
+        iqm_interval=_around(found.iqm_interval, other.iqm_interval),
+    )
 
 
 def over_tasks(tasks: Tasks, interval: Interval = "t") -> Estimate:
@@ -109,6 +123,10 @@ def band(curves: np.ndarray, interval: Interval = "t") -> np.ndarray:
         return np.percentile(curves.T @ _counts(_draws(seeds)[0]).T / seeds, [2.5, 97.5], axis=1)
     margin = student_t(seeds - 1) * curves.std(0, ddof=1) / sqrt(seeds)
     return curves.mean(0) + np.stack([-margin, margin])
+
+
+def _around(one: Ends | None, other: Ends | None) -> Ends | None:
+    return (min(one[0], other[0]), max(one[1], other[1])) if one and other else None
 
 
 def _sorted(tasks: Tasks) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from mappo.studies.rules import MIXED, OLD_CURVE, OLD_CURVE_MEANS, differing, ma
 from mappo.studies.samples import Sample, episode_metrics, measure
 from mappo.studies.scores import Scoring
 from mappo.studies.series import WINDOW_PERCENT
-from mappo.studies.statistics import Estimate, Interval, estimate
+from mappo.studies.statistics import Estimate, Interval, bounded_estimate
 from mappo.studies.text import counted, marked, visible
 
 MEASURES = ("final", "best", "score")
@@ -129,7 +129,7 @@ def tabulate(panel: Panel, interval: Interval = "t") -> Table:
             words.insert(0, counted(len(values), "seed"))
         if scored and name not in MEASURES and sample.source != "score":
             words.insert(0, sample.source)
-        return Cell(sample, estimate(values, interval), words)
+        return Cell(sample, bounded_estimate(values, sample.bounds, interval), words)
 
     results = [
         Result(

@@ -56,12 +56,12 @@ def as_earlier_release(run):
     file.write_text(file.read_text().replace(', "episodes": 1', ""))
 
 
-def wins(folder, chances, seed):
+def wins(folder, chances, seed, *words):
     """Each update ends 20 episodes, and logs the share of wins among the last 100."""
     won = np.random.default_rng(seed).binomial(20, chances)
     means = np.convolve(won, np.ones(5), "valid") / 100
     logs = {"episodes": [100] + [20] * (len(means) - 1), "episodes_averaged": 100}
-    write_run(folder, means.tolist(), f"name=run{seed}", logs=logs)
+    write_run(folder, means.tolist(), f"name=run{seed}", *words, seed=seed, logs=logs)
 
 
 def test_a_value_counts_as_much_as_its_new_episodes_and_a_repeat_not_at_all(report):
@@ -86,6 +86,14 @@ def test_the_peak_before_a_collapse_is_found_in_a_single_run(report, peak):
         wins(f"runs/{seed}", np.r_[np.linspace(0, 0.6, 50), [0.8] * peak, [0.05] * 50], seed)
     report()
     assert numbers("best_mean", "final_mean") == pytest.approx([0.8, 0.05] * 5, abs=0.07)
+
+
+def test_the_interval_of_best_holds_a_peak_that_noise_hides(report):
+    for seed in range(10):
+        wins(f"runs/{seed}", np.r_[[0.8] * 140, [0.74] * 60], seed, "name=all")
+    report()
+    low, best, high = numbers("best_low", "best_mean", "best_high")
+    assert low < best < 0.79 and 0.8 < high < 0.9
 
 
 def test_best_and_final_are_means_of_a_twentieth_of_the_run(report):
