@@ -52,7 +52,7 @@ class PlayerSource:
 
     def in_mode(self, sample: bool | None) -> "PlayerSource":
         """With the mode that the user has chosen, if any, in place of its policy's own."""
-        return replace(self, mode=self.policy and mode_of(self.policy, sample))
+        return replace(self, mode=mode_of(self.policy, sample)) if self.policy else self
 
     def player(self, group: GroupSpec, normalize: bool) -> Player:
         """`normalize` is for the critic, which sees the group's observations through the player."""

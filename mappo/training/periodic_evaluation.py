@@ -94,7 +94,7 @@ class PeriodicEvaluation:
 
 
 def _means(card: Scorecard) -> dict[str, float]:
-    means = {}
+    means: dict[str, float] = {}
     for name, score in card.scores().items():
         means |= {f"eval/return/{name}": score.mean, f"eval/episode_length/{name}": score.length}
     means |= {f"eval/final/{name}": mean for name, mean in card.final().items()}
