@@ -9,7 +9,6 @@ ROOT = Path(__file__).parents[1]
 FILES = sorted([*ROOT.glob("mappo/**/*.py"), *ROOT.glob("envs/mappo_envs/**/*.py")])
 BYTECODE = {"co_code", "co_consts", "co_names"}
 KNOWN = {
-    "mappo/adapters/apis/converted.py",  # tells PettingZoo's and mpe2's own games from a user's
     "mappo/run/function_source.py",  # tells functions apart whose source Python has not kept
 }
 COMPARING = {"startswith", "endswith"}

@@ -4,29 +4,53 @@ Before each agent's move the converter makes an observation that it throws away,
 game through a chain of checking wrappers. That is about a quarter of a step of mpe2.
 """
 
+import sys
 from typing import Any
 
-# In these packages, observing changes nothing. In a user's environment it might.
-_PACKAGES = ("pettingzoo", "mpe2")
-_CHECKERS = ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "ClipOutOfBoundsWrapper")
+# In the `raw_env` of these modules, and in mpe2's, observing changes nothing. In a user's it might.
+_PETTINGZOO_GAMES = (
+    "pettingzoo.butterfly.cooperative_pong.cooperative_pong",
+    "pettingzoo.butterfly.knights_archers_zombies.knights_archers_zombies",
+    "pettingzoo.butterfly.pistonball.pistonball",
+    "pettingzoo.classic.rps.rps",
+    "pettingzoo.sisl.multiwalker.multiwalker",
+    "pettingzoo.sisl.pursuit.pursuit",
+)
 
 
 def cut_idle_work(env: Any) -> None:
     """Spare `env` that work, if it is such an environment. It returns what it did before."""
-    if _package(env) != "pettingzoo" or type(env).__name__ != "aec_to_parallel_wrapper":
+    if "pettingzoo" not in sys.modules:
         return
+    from pettingzoo.utils import conversions, wrappers
+
+    if type(env) is not conversions.aec_to_parallel_wrapper:
+        return
+    checkers = (
+        wrappers.OrderEnforcingWrapper,
+        wrappers.AssertOutOfBoundsWrapper,
+        wrappers.ClipOutOfBoundsWrapper,
+    )
     game = env.aec_env
-    while _package(game) == "pettingzoo" and type(game).__name__ in _CHECKERS:
+    while type(game) in checkers:
         game = game.env
-    private = "._" in type(game).__module__  # as mpe2's base class, which runs a user's scenario
-    if _package(game) in _PACKAGES and not private and game.unwrapped is game:
+    loaded = [sys.modules[name] for name in _PETTINGZOO_GAMES if name in sys.modules]
+    if type(game) in [module.raw_env for module in loaded] + _mpe2_games():
         env.aec_env = _Direct(env.aec_env, game)
 
 
-def stock_package(env: Any) -> str | None:
-    """The package whose own game `env` is, once `cut_idle_work` has found it to be one."""
-    direct = getattr(env, "aec_env", None) if _package(env) == "pettingzoo" else None
-    return _package(direct.unwrapped) if isinstance(direct, _Direct) else None
+def is_mpe2_game(env: Any) -> bool:
+    """Whether `cut_idle_work` has found `env` to be one of mpe2's own games, with no wrapper."""
+    direct = getattr(env, "__dict__", {}).get("aec_env")
+    return isinstance(direct, _Direct) and type(direct.unwrapped) in _mpe2_games()
+
+
+def _mpe2_games() -> list[type]:
+    if "mpe2" not in sys.modules:
+        return []
+    from mpe2.all_modules import mpe_environments
+
+    return [module.raw_env for module in mpe_environments.values()]
 
 
 class _Direct:
@@ -50,7 +74,3 @@ class _Direct:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._checked, name)
-
-
-def _package(env: Any) -> str:
-    return type(env).__module__.partition(".")[0]

@@ -30,7 +30,6 @@ class OpenSpielGame(Game):
         _check_playable(kind)
         self._players = [f"player_{i}" for i in range(env.num_players())]
         self._deals_itself = _deals_itself(kind)
-        self._pays_early = kind.reward_model.name == "REWARDS"
         self._rng = random.Random(0)
         self._state: Any = None
         self._paid: list[float] = []  # each player's return so far
@@ -75,11 +74,11 @@ class OpenSpielGame(Game):
             state.apply_actions([actions.get(player, _NO_ACTION) for player in self._players])
         else:
             state.apply_action(*actions.values())
-        mover, rewards = self._play_chance(), {}
-        if mover == _OVER or self._pays_early:
-            # `rewards()` would miss what was paid between two chance events.
-            before, self._paid = self._paid, state.returns()
-            rewards = {p: self._paid[i] - before[i] for i, p in enumerate(self._players)}
+        mover = self._play_chance()
+        # `rewards()` would miss what was paid between two chance events, and in some games that
+        # declare rewards only at the end, what they pay before it.
+        before, self._paid = self._paid, state.returns()
+        rewards = {p: self._paid[i] - before[i] for i, p in enumerate(self._players)}
         return self._report(mover, rewards)
 
     def _play_chance(self) -> int:
@@ -99,7 +98,10 @@ class OpenSpielGame(Game):
             mask = self._masks[index]
             mask.fill(0)
             if mover in (index, _EVERYONE) and (legal := state.legal_actions(index)):
-                mask.put(legal, 1)
+                try:
+                    mask.put(legal, 1)
+                except IndexError:
+                    raise _undeclared_action(self.env, max(legal)) from None
                 movers.append(player)
         return Report(self._seen, {}, () if mover == _OVER else self._players, movers, rewards)
 
@@ -156,6 +158,14 @@ def _no_tensor(kind: Any) -> UsageError:
     )
 
 
+def _undeclared_action(game: Any, action: int) -> UsageError:
+    return UsageError(
+        f"OpenSpiel's {game.get_type().short_name} declares {game.num_distinct_actions()} actions, "
+        f"but offers action {action}. Choose another game or other env.kwargs, or correct its "
+        "num_distinct_actions."
+    )
+
+
 def game_names(text: str) -> list[str]:
     """The registered games, with those written in Python only if `text` may need them."""
     import pyspiel
@@ -178,7 +188,7 @@ def load_game(text: str, /, **settings: Any) -> Any:
         given = pyspiel.game_parameters_from_string(text) | settings
         del given["name"]
         return pyspiel.load_game(name, {k: _parameter(kind, k, x) for k, x in given.items()})
-    except pyspiel.SpielError as error:
+    except (pyspiel.SpielError, IndexError) as error:  # the latter for a missing parameter
         reason = " ".join(str(error).split())
         raise UsageError(
             f"OpenSpiel cannot load {text} with env.kwargs={settings}: {reason:.300}. "

@@ -18,7 +18,7 @@ from mappo.adapters.batched.vmas_resets import Merging, Resets
 from mappo.adapters.batched.vmas_state import where_ended
 from mappo.adapters.signals import never_came, not_a_signal
 from mappo.adapters.space_error import moment
-from mappo.adapters.values import not_finite
+from mappo.adapters.values import entry, not_finite
 from mappo.config.keys import EnvConfig
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import auto_groups
@@ -197,7 +197,7 @@ class VmasEnv(Adapter):
     def _signals(self, infos: list[dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         signals: dict[str, dict[str, Tensor]] = {name: {} for name in self._members}
         for key in self._signal_keys:
-            if not any(key in info for info in infos):
+            if all(entry(info, key) is None for info in infos):
                 message = never_came(key, "this scenario's infos", set().union(*infos))
                 warnings.warn(message, MappoWarning, stacklevel=1)
             for name, members in self._members.items():
@@ -205,7 +205,8 @@ class VmasEnv(Adapter):
         return signals
 
     def _signal(self, infos: list[dict[str, Tensor]], member: int, key: str) -> Tensor:
-        value = infos[member].get(key, self._nowhere)
+        if (value := entry(infos[member], key)) is None:
+            value = self._nowhere
         if not isinstance(value, Tensor) or value.numel() not in (1, self.num_envs):
             got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"
             error = not_a_signal(f"infos[{key!r}]", got)
@@ -213,7 +214,12 @@ class VmasEnv(Adapter):
         return value.float().flatten().expand(self.num_envs)
 
     def _metric(self, infos: list[dict[str, Tensor]], key: str) -> Tensor:
-        values = [x[key].float().reshape(self.num_envs, -1).mean(1) for x in infos if key in x]
+        given = [x for info in infos if (x := entry(info, key)) is not None]
+        if not all(isinstance(x, Tensor) for x in given):
+            raise UsageError(
+                f"env.metrics: infos[{key!r}] is no tensor. Name a number inside it, as {key}.NAME."
+            )
+        values = [x.float().reshape(self.num_envs, -1).mean(1) for x in given]
         if not values:
             known = listing(sorted({name for info in infos for name in info})) or "none"
             message = f"env.metrics: this scenario's infos have no {key!r}. Their keys: {known}."

@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from mappo.adapters.apis.configured import ConfiguredGame
-from mappo.adapters.apis.converted import stock_package
+from mappo.adapters.apis.converted import is_mpe2_game
 from mappo.adapters.apis.observed import keys_in
 from mappo.adapters.apis.play import RandomEpisodes
 from mappo.adapters.apis.report import Report
@@ -181,7 +181,7 @@ class _Survey:
         game = self._game
         self._state_space, self._roster = working_state_space(game, self._most), game.roster()
         # Only where it is known to last: a user's state may keep what the observations later hide.
-        if stock_package(game.env) == "mpe2":
+        if is_mpe2_game(game.env):
             observations = map(report.observations.get, self._roster)
             self.state_repeats = repeats_observations(game, observations)
         for agent in self._roster:

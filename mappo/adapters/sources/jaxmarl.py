@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jaxmarl.environments import MultiAgentEnv
@@ -44,15 +45,17 @@ class JaxSource(EnvSource):
         self.doubts, self.restarts = unread_masks(env, self.spec), Restarts(0)
         # No step is played beforehand, since that would compile the game once more.
         self.zero_sum = is_zero_sum(Trace(), getattr(env, "zero_sum", None))
-        unstated = config.max_steps is None and config.time_limit != "terminal"
-        if unstated and self._game.guesses_time_limit:
-            self.readings = [_time_limit_reading(self._game)]
         self._compiled: dict[bool, JittedRules] = {}  # with the world state, and without
 
         # Tracing a step finds what is wrong with it, and costs far less than compiling it.
         rules = EpisodeRules(self._game, self._own_spec, config)
         actions = {key: _action_shapes(group) for key, group in self.spec.groups.items()}
         jax.eval_shape(lambda key, x: rules.step(rules.start(key)[0], x), KEY, actions)
+        if self._game.guesses_time_limit:
+            with jax.default_device(self._place):
+                self._game.overrun = _overrun(rules, actions)
+            if config.max_steps is None and config.time_limit != "terminal":
+                self.readings = [_time_limit_reading(self._game)]
 
     def play(self) -> Play:
         with closing(self.open(PROBE_ENVS, 0, state=True)) as env:
@@ -81,6 +84,25 @@ def _check_steps_without_reset(env: Any, name: str) -> None:
         )
 
 
+def _overrun(rules: EpisodeRules, action_shapes: dict[str, Tree]) -> int:
+    """1 for a game that looks at its clock before it counts the step, as JaxMARL's MPE does."""
+    limit = rules.game.time_limit(jax.eval_shape(rules.game.env.reset, KEY)[1])
+    if limit is None:
+        return 0
+
+    @jax.jit  # which leaves out all of a step that its ending does not depend on
+    def ends(steps_before: Any) -> Any:
+        episode = rules.start(jax.random.PRNGKey(0))[0]
+        clock = episode.state.step
+        late = jnp.full_like(clock, steps_before)
+        episode = jax.tree.map(lambda x: late if x is clock else x, episode)
+        step = rules.step(episode, jax.tree.map(jnp.zeros_like, action_shapes))[1]
+        outcome = next(iter(step.outcomes.values()))
+        return (outcome.terminated | outcome.truncated)[0]
+
+    return int(not ends(limit - 1) and ends(limit))
+
+
 def _time_limit_reading(game: JaxGame) -> str:
     limit = game.time_limit(jax.eval_shape(game.env.reset, KEY)[1])
     if limit is None:
@@ -88,8 +110,9 @@ def _time_limit_reading(game: JaxGame) -> str:
             "JaxMARL has no flag for a time limit, so each ending counts as a termination, unless "
             "infos['truncation'] is set. env.max_steps=N makes step N a time limit."
         )
+    origin = "one after the environment's" if game.overrun else "the environment's"
     return (
-        f"An ending at step {limit}, the environment's max_steps, counts as a time limit. "
+        f"An ending at step {limit}, {origin} max_steps, counts as a time limit. "
         "env.time_limit=terminal makes it a termination."
     )
 

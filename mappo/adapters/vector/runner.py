@@ -1,7 +1,7 @@
 """One game, played episode after episode and written into its row of the arrays."""
 
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from math import isnan
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from mappo.adapters.apis.report import Game, Report, as_reward
 from mappo.adapters.space_error import moment, no_observation
-from mappo.adapters.values import SpaceError, as_numbers, read_leaf
+from mappo.adapters.values import SpaceError, as_numbers, entry, read_leaf
 from mappo.adapters.vector.arrays import ArrayLayout, Key, view_rows
 from mappo.adapters.vector.signals import SignalReader, info_keys
 from mappo.adapters.vector.slots import AgentSlots, GroupArrays
@@ -227,11 +227,8 @@ class GameRunner:
 
 def _metric(report: Report, key: str) -> float:
     """An environment-wide value, or else the mean over the agents that report one, or else NaN."""
-    if key in report.common:
-        values = [report.common[key]]
-    else:
-        infos = report.infos.values()
-        values = [info[key] for info in infos if isinstance(info, Mapping) and key in info]
+    common = entry(report.common, key)
+    values = [entry(info, key) for info in report.infos.values()] if common is None else [common]
     means = []
     for value in values:
         if value is None:

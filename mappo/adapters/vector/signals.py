@@ -8,7 +8,7 @@ import numpy as np
 
 from mappo.adapters.apis.report import Game, Report
 from mappo.adapters.signals import not_a_signal
-from mappo.adapters.values import SpaceError, as_numbers, not_finite
+from mappo.adapters.values import SpaceError, as_numbers, entry, not_finite
 
 PATIENCE = 100  # steps without a key, after which the user is told even if no episode has ended
 _LARGEST = float(np.finfo(np.float32).max)
@@ -35,8 +35,8 @@ class SignalReader:
         """Those of the agents that have a number on this step, each with it."""
         for agent in agents:
             info = report.infos.get(agent)
-            own = isinstance(info, Mapping) and self.key in info
-            value = info[self.key] if own and info else self._share(report.common, agent)
+            own = entry(info, self.key)
+            value = self._share(report.common, agent) if own is None else own
             if value is None:
                 continue
             number = as_signal(value, f"agent {agent!r}, infos[{self.key!r}]")
@@ -45,7 +45,7 @@ class SignalReader:
 
     def _share(self, common: Mapping[Any, Any], agent: Any) -> Any:
         """An environment-wide entry is one number for all, or has one for each agent."""
-        value = common.get(self.key)
+        value = entry(common, self.key)
         if isinstance(value, Mapping):
             return value.get(agent)
         if value is not None and self._game.lists_by_agent:

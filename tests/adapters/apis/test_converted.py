@@ -70,3 +70,10 @@ def test_a_users_state_is_not_taken_for_a_repeat():
         pass
 
     assert not source_of(lambda: aec_to_parallel(Own())).state_repeats
+
+
+def test_a_game_is_known_by_its_class_and_not_by_its_module():
+    class Borrowed(raw_env):
+        __module__ = raw_env.__module__
+
+    assert not source_of(lambda: aec_to_parallel(Borrowed())).state_repeats

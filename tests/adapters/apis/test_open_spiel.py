@@ -78,6 +78,13 @@ def test_logged_returns_and_observations_are_those_of_a_plain_loop(name, monkeyp
     assert logged == pytest.approx(np.mean(returns, 0))
 
 
+def test_a_game_pays_at_once_although_it_declares_rewards_only_at_its_end():
+    with opened("open_spiel/repeated_leduc_poker", envs=4) as batch:
+        steps = play(batch, 12)[1]
+    early = [step.outcomes["player"].reward * ~step.view.first[:, None] for step in steps]
+    assert sum(x.abs() for x in early).all()
+
+
 def test_chance_follows_its_probabilities():
     game = OpenSpielGame(load_game("2048"))  # a new tile is a 2 nine times in ten, or else a 4
     boards = (game.reset(seed).observations["player_0"]["observation"] for seed in range(2000))
@@ -126,6 +133,8 @@ def test_a_factory_may_return_a_game():
         ("negotiation", {"rng_seed": 3}, "Use the key seed"),
         ("mfg_crowd_modelling", {}, "mean-field"),
         ("coin_game", {}, "no tensor"),
+        ("chat_game", {}, "declares 2 actions, but offers action 7"),
+        ("nfg_game", {}, "cannot load nfg_game"),
     ],
 )
 def test_a_mistake_gets_its_cure(name, kwargs, words):

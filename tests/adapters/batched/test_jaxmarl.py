@@ -13,7 +13,7 @@ from mappo.adapters.batched.protocol_checks import ProtocolChecker
 from mappo.errors import UsageError
 from mappo.system.imports import load_object
 from mappo.trees import tree_map
-from tests.support.playing import source_of
+from tests.support.playing import opened, play, source_of
 from tests.support.runs import assert_same_run
 from tests.support.trainers import default_trainer, steps, tiny, trained
 
@@ -224,6 +224,30 @@ def test_the_banner_says_which_endings_are_time_limits():
     assert "at step 4" in source_of(RELAY).readings[0]
     assert "env.max_steps=N" in source_of("jaxmarl/coin_game").readings[0]
     assert not source_of(RELAY, max_steps=3).readings
+
+
+@pytest.mark.parametrize(
+    ("env", "length"), [("jaxmarl/MPE_simple_v3", 5), (RELAY, 4)], ids=["a step late", "on time"]
+)
+def test_the_banner_names_the_step_at_which_episodes_really_end(env, length):
+    source = source_of(env, kwargs={"max_steps": 4})
+    batch = source.open(1, 0, state=False)
+    actions = {k: torch.zeros_like(x.live).long() for k, x in batch.reset(0).groups.items()}
+    outcomes = [next(iter(batch.step(actions).outcomes.values())) for _ in range(length)]
+    assert [bool(x.truncated.any()) for x in outcomes] == [False] * (length - 1) + [True]
+    assert f"at step {length}," in source.readings[0]
+
+
+def test_a_dot_reaches_into_nested_infos():
+    class Nested(load_object(RELAY)):
+        def step_env(self, key, state, actions):
+            *rest, infos = super().step_env(key, state, actions)
+            return *rest, {"kpi": infos}
+
+    with opened(Nested, metrics=["kpi.cost"], signals=["kpi.cost"]) as batch:
+        (step,) = play(batch, 1)[1]
+    assert step.metrics["kpi.cost"].tolist() == [2]
+    assert step.signals["runner"]["kpi.cost"].tolist() == [[3]]
 
 
 def test_storm_is_given_its_actions_by_position():

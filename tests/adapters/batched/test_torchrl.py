@@ -137,6 +137,36 @@ def test_a_mask_in_another_place_is_warned_of():
         source_of(escort_with_mask_at("guard", "mask"))
 
 
+@pytest.mark.parametrize("transformed", [False, True])
+def test_the_time_limit_of_vmas_is_bootstrapped_and_its_own_ending_is_not(transformed):
+    from torchrl import envs
+    from vmas.scenarios.mpe.simple import Scenario
+
+    class FirstOneWins(Scenario):
+        def done(self):
+            return torch.arange(self.world.batch_dim) == 0
+
+    def make(num_envs, device):
+        env = envs.VmasEnv(FirstOneWins(), num_envs=num_envs, device=device, max_steps=2)
+        return (
+            envs.TransformedEnv(env, envs.RewardScaling(0, 2, env.reward_keys))
+            if transformed
+            else env
+        )
+
+    with opened(make, envs=2) as batch:
+        (outcome,) = play(batch, 2)[1][-1].outcomes.values()
+    assert outcome.terminated[:, 0].tolist() == [True, False]
+    assert outcome.truncated[:, 0].tolist() == [False, True]
+
+
+def test_a_dot_reaches_into_nested_entries():
+    with opened(ESCORT, metrics=["info.cost"], signals=["info.cost"]) as batch:
+        (step,) = play(batch, 1)[1]
+    assert step.metrics["info.cost"].tolist() == [2]
+    assert step.signals["guard"]["info.cost"].tolist() == [[1, 3]]
+
+
 def test_the_seed_decides_and_the_callers_stream_is_left_alone():
     before, runs = torch.get_rng_state(), []
     for seed in (0, 0, 1):

@@ -183,3 +183,19 @@ def test_a_league_with_memories_rates_no_game_that_was_cut():
 def test_a_batched_environment_refuses_the_keys(key):
     with pytest.raises(UsageError, match="is for Python environments"):
         mappo.Trainer(tiny(key))
+
+
+@pytest.mark.filterwarnings("ignore:Restart")
+@pytest.mark.parametrize("keys", [["model.memory=gru"], ["critic.actions=true"]], ids=str)
+def test_a_step_that_crashed_is_not_blamed_whatever_the_critic_remembers_or_sees(keys):
+    crashed = []
+
+    class Watching(mappo.Callback):
+        def on_advantages(self, trainer, batch):
+            crashed.append(batch.advantages["a"][2, :3])
+
+    config = tiny(CRASHING, "env.restarts=3", "rollout.workers=1", *keys)
+    with mappo.Trainer(config, callbacks=[Watching()]) as trainer:
+        plan_crashes("0-3-raise", "1-3-raise", "2-3-raise")
+        assert trainer.step()["env_restarts"] == 3
+    assert not crashed[0].any()

@@ -143,3 +143,36 @@ def test_vmas_gives_each_agent_its_own():
         )
     with pytest.warns(MappoWarning, match="'cost' has not come.*'pos_rew'"):
         source_of("vmas/navigation", **COST)
+
+
+@pytest.mark.parametrize(
+    ("infos", "signals"),
+    [
+        ({"agent_0": {"kpi": {"cost": 1}}, "agent_1": {"kpi": {"cost": 3}}}, [1, 3]),
+        ({"kpi": {"cost": 2}}, [2, 2]),
+        ({"kpi.cost": 2, "kpi": {"cost": 9}}, [2, 2]),
+    ],
+    ids=["by agent", "for all", "a dot in the name"],
+)
+def test_a_dot_reaches_into_nested_infos(infos, signals):
+    make = with_infos(envs.Dying, infos)
+    (step,) = run(lambda: make(agents=2), 1, metrics=["kpi.cost"], signals=["kpi.cost"])
+    assert step.metrics["kpi.cost"].tolist() == [2]
+    assert step.signals["agent"]["kpi.cost"].tolist() == [signals]
+
+
+def test_a_dot_reaches_into_the_nested_infos_of_vmas():
+    import vmas
+    from vmas.scenarios.mpe.simple import Scenario
+
+    class Informing(Scenario):
+        def info(self, agent):
+            return {"kpi": {"cost": torch.full((self.world.batch_dim,), 2.0)}}
+
+    def make(num_envs, device):
+        return vmas.make_env(Informing(), num_envs, device)
+
+    (step,) = run(make, 1, metrics=["kpi.cost"], signals=["kpi.cost"])
+    assert step.metrics["kpi.cost"].tolist() == step.signals["agent"]["kpi.cost"][0].tolist() == [2]
+    with pytest.raises(UsageError, match=r"as kpi\.NAME"):
+        run(make, 1, metrics=["kpi"])

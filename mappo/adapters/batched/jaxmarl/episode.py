@@ -15,6 +15,7 @@ from gymnasium.spaces import Discrete
 from jax import Array
 
 from mappo.adapters.batched.jaxmarl.games import JaxGame
+from mappo.adapters.values import entry
 from mappo.config.keys import EnvConfig
 from mappo.errors import UsageError, listing
 from mappo.spaces import leaves, nest
@@ -150,10 +151,10 @@ class EpisodeRules:
 
 
 def _info(infos: Mapping[str, Any], key: str, setting: str) -> Any:
-    if key not in infos:
+    if (value := entry(infos, key)) is None:
         known = f"Their keys are {listing(infos, 20)}." if infos else "They are empty."
         raise UsageError(f"{setting}: this environment's infos have no {key!r}. {known}")
-    return infos[key]
+    return value
 
 
 def _take(values: Array, members: list[int]) -> Any:

@@ -18,6 +18,7 @@ class JaxGame:
 
     def __init__(self, env: Any) -> None:
         self.env, self.agents = env, list(env.agents)
+        self.overrun = 0  # steps that an episode is measured to last beyond `max_steps`
 
     def by_agent(self, values: Any) -> list[Any]:
         if isinstance(values, Mapping):
@@ -60,7 +61,8 @@ class JaxGame:
 
     def time_limit(self, state: Any) -> Any:
         """The value of `state.step` at which episodes are cut, or None if none is found."""
-        return getattr(self.env, "max_steps", None) if hasattr(state, "step") else None
+        limit = getattr(self.env, "max_steps", None) if hasattr(state, "step") else None
+        return None if limit is None else limit + self.overrun
 
     def final_metrics(self, state: Any) -> dict[str, Array]:
         """Numbers to log, which count only at an episode's end."""

@@ -38,6 +38,20 @@ def in_series(factory: Factory, num_envs: int, device: torch.device) -> Any:
     return SerialEnv(num_envs, factory.build, device=device)
 
 
+def _paths(name: str) -> tuple[Key, Key]:
+    """A dot is part of an entry's name, or reaches into a nested one."""
+    return (name,), tuple(name.split("."))
+
+
+def _vmas_inside(env: Any) -> Any:
+    """VMAS's own environment, if this is TorchRL's wrapper of one."""
+    from torchrl.envs import TransformedEnv, VmasWrapper
+
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    return env._env if isinstance(env, VmasWrapper) else None
+
+
 class TorchRLEnv(Adapter):
     def __init__(self, env: Any, config: EnvConfig, device: torch.device) -> None:
         if len(env.batch_size) != 1:
@@ -47,7 +61,7 @@ class TorchRLEnv(Adapter):
             )
         self._env, self._config, self._device = env, config, device
         self._vmas_stream: Any = RandomStream(device) if "vmas" in sys.modules else nullcontext()
-        self._streams = OwnStreams(0)
+        self._streams, self._vmas = OwnStreams(0), _vmas_inside(env)
         with self._stepping():
             env.reset()  # a SerialEnv has its environments' attributes only once it has started
         self._layout = layout = find_layout(env)
@@ -96,7 +110,7 @@ class TorchRLEnv(Adapter):
             stepped = self._env.step(self._data)
         after, self._age = stepped["next"], self._age + 1
         at_limit = self._age >= (self._config.max_steps or inf)
-        ended, over = self._everyone(after, "done") | at_limit, self._everyone(after, "terminated")
+        ended, over = self._everyone(after, "done") | at_limit, self._terminations(after)
         terminated = ended & over & ~at_limit
         truncated, outcomes = ended & ~terminated, {}
         for name, group in groups.items():
@@ -130,6 +144,15 @@ class TorchRLEnv(Adapter):
         """Most such environments seed the global random streams, and draw from them."""
         with self._streams.in_use(), self._vmas_stream:
             yield
+
+    def _terminations(self, data: Any) -> Tensor:
+        """TorchRL reports VMAS's time limit as one too, so there the scenario is asked."""
+        over, vmas = self._everyone(data, "terminated"), self._vmas
+        if vmas is None or vmas.max_steps is None or not over.any():
+            return over
+        with self._stepping():
+            timed_out = (vmas.steps >= vmas.max_steps) & ~vmas.scenario.done()
+        return over & ~timed_out.to(self._device)
 
     def _everyone(self, data: Any, flag: str) -> Tensor:
         """The environment's own flag, or else whether all agents have theirs up."""
@@ -167,7 +190,8 @@ class TorchRLEnv(Adapter):
     def _signals(self, data: Any, group: Group) -> dict[str, Tensor]:
         signals, shape = {}, self._shape(group)
         for name in self._config.signals:
-            places = (*group.node, "info", name), (*group.node, name), ("info", name), (name,)
+            nodes = (*group.node, "info"), group.node, ("info",), ()
+            places = [(*node, *path) for node in nodes for path in _paths(name)]
             if key := next((key for key in places if key in self._layout.keys), None):
                 signals[name] = self._numbers(data, key, shape)
         return signals
@@ -178,7 +202,8 @@ class TorchRLEnv(Adapter):
             raise UsageError(f"env.{setting}: the environment has no entry {name!r}, only {known}.")
 
     def _keys_ending_in(self, name: str) -> list[Key]:
-        return sorted(key for key in self._layout.keys if key[-1] == name)
+        paths = _paths(name)
+        return sorted(k for k in self._layout.keys if any(k[-len(x) :] == x for x in paths))
 
     def _flag(self, data: Any, group: Group, name: str, default: bool) -> Tensor:
         """`[B, A]`, from the group's own entry if it has one."""
