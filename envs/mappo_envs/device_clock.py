@@ -31,14 +31,12 @@ class DeviceClock:
         self._length = task.length
         self._stride = self._widest_stride()
         self._spare = ceil(steps / task.length)  # a row after those that a rollout can need
-        self._drawn = {
-            k: x.new_zeros(self._spare + 1, *x.shape) for k, x in task._variables.items()
-        }
+        self._drawn = {k: torch.stack([x] * (self._spare + 1)) for k, x in task._variables.items()}
         self.now = task._each_clock()  # [B]
         self._next = torch.zeros_like(self.now)  # [B] of the drawn episodes
 
     def fits(self) -> bool:
-        """Whether episodes can end on the same steps as when this was built, and none is overdue."""
+        """Whether episodes can end on the steps that this was built for, and none is overdue."""
         task = self._task
         on_time = max(task._clocks()) < task.length == self._length
         return on_time and self._stride == self._widest_stride()

@@ -81,6 +81,10 @@ class EpisodeLog:
             ended &= crashes.scatter_add(0, episode[0, ..., 0], abandoned.long()) == 0
         return Episodes(ended, *totals)
 
+    def drop(self, envs: Tensor) -> None:
+        """Forget the open episodes where `envs [B]` is set."""
+        self.open.masked_fill_(envs[:, None], 0)
+
 
 @replayable
 def at_last_steps(values: Tensor, done: Tensor) -> Tensor:

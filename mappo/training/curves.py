@@ -42,11 +42,18 @@ class Curves:
         self.played_at = now  # the mean time at which the episodes of the latest means were played
 
     def add(
-        self, ended: Mapping[str, np.ndarray], after: np.ndarray, began: int, now: int
+        self,
+        ended: Mapping[str, np.ndarray],
+        after: np.ndarray,
+        began: int,
+        now: int,
+        *,
+        left_out: int | None = None,
     ) -> dict[str, float]:
         """The metrics after the rollout from `began` to `now`, from `episodes.by_start`.
 
-        It has the means only if more episodes have come to count.
+        It has the means only if more episodes have come to count. None counts of those that began
+        after `left_out` steps of the rollout: some are cut, and the others would be the short ones.
         """
         log, envs = self._log, len(after)
         length = len(ended[ENDS]) - envs
@@ -62,9 +69,12 @@ class Curves:
             STEPS: np.stack([own_steps, count], 1),
         }
 
+        open_starts = np.where(after > 0, times[after.astype(int)], log.starts)
+        if left_out is not None:
+            for x in (starts, open_starts):
+                x[x == times[left_out]] = LEFT_OUT
         kept = (count > 0) & (starts != LEFT_OUT)
         sums = _stacked(log.waiting, len(log.waits_for), {k: x[kept] for k, x in ended.items()})
-        open_starts = np.where(after > 0, times[after.astype(int)], log.starts)
         barriers = np.unique(open_starts[open_starts != LEFT_OUT])
         rows = np.searchsorted(barriers, np.concatenate([log.waits_for, starts[kept]]), "right")
         rows, places = np.unique(np.append(rows, 0), return_inverse=True)  # 0 waits for nothing
@@ -75,9 +85,9 @@ class Curves:
         )
         return self._means(_total(self._ranks.gather({k: x[0] for k, x in sums.items()})))
 
-    def leave_out(self, envs: np.ndarray) -> None:
-        """`[B]`: these open episodes may be cut short. Those that end in time are not typical."""
-        self._log = replace(self._log, starts=np.where(envs, LEFT_OUT, self._log.starts))
+    def cut(self, envs: np.ndarray, now: int) -> None:
+        """`[B]`: new episodes take the place of these open ones."""
+        self._log = replace(self._log, starts=np.where(envs, now, self._log.starts))
 
     def restart(self, first: np.ndarray, now: int) -> None:
         """Forget the open episodes and those that wait for them. `first` `[B]` marks new ones."""

@@ -37,6 +37,7 @@ from mappo.training.opened_envs import OpenedEnvs
 from mappo.training.over_ranks import ModelAgreement, sum_over_ranks
 from mappo.training.phases import Phases
 from mappo.training.rivals import rival_check
+from mappo.training.staggering import STATE_KEYS, Cuts, Staggering
 from mappo.trees import named_leaves, tree_map, with_leaves
 
 Ended = tuple[dict[str, Tensor], Tensor]  # as `by_start` gives it
@@ -72,6 +73,7 @@ class Loop:
         except BaseException:
             self.env.close()
             raise
+        self._staggering = Staggering(plan, ranks, self._envs)
         self.collector.opponents = self.league.opponents if self.league else None
         by_life = config.env.capacity is not None
         self._logs = {
@@ -99,6 +101,9 @@ class Loop:
         sums = sum_over_ranks(sums | self._restarts() | {"fault": fault}, self.ranks)
         if self._rivals:
             self._rivals.watch(rollout)
+        cuts = self._staggering.follow(rollout.done, self.env_steps + self.steps_per_update)
+        if cuts.envs is not None:
+            self._cut(torch.from_numpy(cuts.envs).to(self._parts.device))
         share = shaping_share(self.config.env, self._progress)
         add_shaping(rollout, self.config.env.shaping, share)
         if on_rollout:
@@ -110,7 +115,7 @@ class Loop:
 
         rates = self._scheduled()
         tensors = self._update(rollout, rates)
-        metrics = self._read_and_check(tensors, sums, ended)
+        metrics = self._read_and_check(tensors, sums, ended, cuts)
         metrics |= self.league.record(games, self.env_steps) if self.league else {}
         self.env_steps += self.steps_per_update
         metrics |= {"lr": rates.lr, "entropy_weight": rates.entropy}
@@ -132,6 +137,7 @@ class Loop:
         self.env_steps, collector = env_steps, self.collector
         rank = self.ranks.rank
         self._envs = OpenedEnvs(self._parts, self._history, rank=rank, env_steps=env_steps)
+        self._staggering = Staggering(self._parts.plan, self.ranks, self._envs)
         collector.env = self._envs.wrapped
         collector.restart(self._envs.first_view)
         for log in self._logs.values():
@@ -167,7 +173,12 @@ class Loop:
 
     def episode_state(self) -> dict[str, Tensor]:
         """What this rank needs to carry on mid-episode; nothing if its environment has no state."""
-        return named_leaves(self._episode_tree()) if self.can_save_episodes else {}
+        if not self.can_save_episodes:
+            return {}
+        return named_leaves(self._episode_tree()) | self._staggering.state_dict()
+
+    def fits_episode_state(self, tensors: dict[str, Tensor]) -> bool:
+        return tensors.keys() - STATE_KEYS == named_leaves(self._episode_tree()).keys()
 
     def load_episode_state(self, tensors: dict[str, Tensor]) -> None:
         tree = with_leaves(self._episode_tree(), tensors)
@@ -175,6 +186,7 @@ class Loop:
         self.generator.set_state(tree["generator"])
         tree_map(Tensor.copy_, self._episode_tree()["carried"], tree["carried"])
         self._envs.continue_from(self.collector.view)
+        self._staggering.load_state_dict(tensors)
 
     def restart_curves(self) -> None:
         """For episodes that the curves have not followed from their start."""
@@ -199,6 +211,14 @@ class Loop:
         ended = by_start(means, next(iter(episodes.values())).ended, rollout.done)
         return episodes, games, sums, ended, any_fault(rollout, self.networks).expand(2)
 
+    def _cut(self, envs: Tensor) -> None:
+        """Start new episodes where `envs [B]` is set. The old ones do not count as finished."""
+        self._envs.cut_episodes(envs, self.collector)
+        for log in self._logs.values():
+            log.drop(envs)
+        if self.league:
+            self.league.opponents.log.drop(envs[: self.league.opponents.envs])
+
     def _update(self, rollout: Rollout, rates: Rates) -> dict[str, Tensor]:
         tree_map(Tensor.fill_, self._rates, rates)
         self._agreement.settle()
@@ -209,7 +229,7 @@ class Loop:
         return update(rollout, self._rates, *edit)
 
     def _read_and_check(
-        self, tensors: dict[str, Tensor], sums: dict[str, Tensor], ended: Ended
+        self, tensors: dict[str, Tensor], sums: dict[str, Tensor], ended: Ended, cuts: Cuts
     ) -> dict[str, Any]:
         """The metrics as numbers, unless the rollout or a loss had a fault."""
         actors = self.learner.actors.items()
@@ -227,7 +247,11 @@ class Loop:
         if culprits := [name for name, flag in non_finite.items() if flag]:
             raise name_non_finite_loss(culprits, rollout, self.networks, before, self.env_steps)
         now = self.env_steps + self.steps_per_update
-        metrics = self.curves.add(episodes, open_since[""], self.env_steps, now)
+        metrics = self.curves.add(
+            episodes, open_since[""], self.env_steps, now, left_out=cuts.chosen
+        )
+        if cuts.envs is not None:
+            self.curves.cut(cuts.envs, now)
         metrics |= {name: float(total / count) for name, (total, count) in totals.items() if count}
         metrics |= {name: float(x) for name, x in read.items()}
         return metrics | {"optimizer_steps": int(read["optimizer_steps"])}

@@ -78,7 +78,7 @@ def load_episodes(loop: Loop, checkpoint: Checkpoint) -> list[str]:
         why = "The checkpoint is from another kind of device or number of ranks"
     elif not checkpoint.episodes[ranks.rank]:
         why = "The run stopped before its environments' state was saved"
-    elif checkpoint.episodes[ranks.rank].keys() != loop.episode_state().keys():
+    elif not loop.fits_episode_state(checkpoint.episodes[ranks.rank]):
         why = "This environment's state has other parts than the saved one"
     else:
         loop.load_episode_state(checkpoint.episodes[ranks.rank])

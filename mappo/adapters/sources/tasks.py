@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mappo.adapters.batched.observed_masks import with_observed_masks
-from mappo.adapters.batched.protocol_checks import check_spec
+from mappo.adapters.batched.protocol_checks import ProtocolChecker, check_spec
 from mappo.adapters.batched.tasks import is_task, play_batch
 from mappo.adapters.batched.torchrl.batch import TorchRLEnv, is_torchrl
 from mappo.adapters.batched.vmas import VmasEnv, building_vmas, is_vmas
@@ -20,6 +20,7 @@ from mappo.adapters.sources.declarations import EnvSource, refuse_python_keys
 from mappo.adapters.vector.restarts import Restarts
 from mappo.config.keys import EnvConfig
 from mappo.errors import MappoWarning, UsageError
+from mappo.spec import can_cut
 from mappo.system.torch_state import borrowed_torch_stream
 
 PROBE_ENVS = 7  # unlike most numbers of agents, so that swapped axes show
@@ -75,6 +76,9 @@ class TaskSource(EnvSource):
         self.can_save = hasattr(task, "state_dict") and hasattr(task, "load_state_dict")
         play = play_batch(env, self._device, name)
         trace = probe(play, enough=lambda trace: len(trace.steps) == PROBE_STEPS)
+        if can_cut(env) and not self.translated:
+            checker = ProtocolChecker(env.spec, PROBE_ENVS, self._device, f"{name}: cut_episodes()")
+            checker.view(env.cut_episodes(torch.arange(PROBE_ENVS, device=self._device) == 1))
         self.turn_based = has_turns(trace)
         self.zero_sum = is_zero_sum(trace, getattr(task, "zero_sum", None))
         came = {key for step in trace.steps for key in step.signals}
