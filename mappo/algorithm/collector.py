@@ -173,7 +173,11 @@ class Collector:
         """For a view that nobody acts on. The actors still run if the inputs come from them."""
         previous = tuple((x.previous_action, x.previous_reward) for x in states.values())
         if self.networks.sees_actions or tree_items(previous):
-            groups = self._inputs(view, self._act(actors, view, states))
+            players = self.networks.players  # a script with a state must not remember this view
+            peeking = {
+                k: players[k].peek if players[k].keeps_state else x for k, x in actors.items()
+            }
+            groups = self._inputs(view, self._act(peeking, view, states))
         else:
             groups = {k: self.networks.players[k].preprocess(view.groups[k]) for k in states}
         return self.networks.critic_inputs(view, groups)

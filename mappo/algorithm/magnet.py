@@ -37,7 +37,7 @@ class Magnet:
     ) -> Tensor:
         """KL(policy || copy) for each row. Both start a chunk from the actor's memory."""
         with torch.no_grad():
-            copy, _ = self.copy(inputs, memory)
+            copy, _ = self.copy(inputs, memory, own_inputs=True)
         if isinstance(policy, Distribution):
             return policy.kl(copy)
         # Parts that depend on each other have no closed form. This has the same mean gradient.

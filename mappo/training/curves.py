@@ -118,7 +118,7 @@ class Curves:
         count = int((totals if is_first else new)[ENDS][1])
         means = {name: float(x[0] / x[1]) for name, x in totals.items() if x[1]}
         self.played_at = int(means.pop(ENDS))
-        return means | {"episodes": count}
+        return means | {"episodes": count, "episodes_averaged": int(totals[ENDS][1])}
 
 
 def _stacked(first: Sums, rows: int, second: Sums) -> Sums:

@@ -169,7 +169,7 @@ class Loop:
 
     @property
     def can_save_episodes(self) -> bool:
-        return self._parts.source.can_save
+        return self._parts.source.can_save and not self._parts.setup.keeps_state
 
     def episode_state(self) -> dict[str, Tensor]:
         """What this rank needs to carry on mid-episode; nothing if its environment has no state."""
