@@ -32,12 +32,15 @@ from mappo.trees import Tree, tree_get, tree_items, tree_map
 
 
 @dataclass(frozen=True)
-class Provenance:
+class PolicyOrigin:
     """Where a policy came from, so that `evaluate` plays it by the same rules. No file holds it."""
 
     run: Path | None = None  # that it was loaded from
     config: Config | None = None  # of the trainer that gave it
     opponents: Mapping[str, SavedPolicy] = field(default_factory=dict)  # of that trainer, by key
+
+
+Provenance = PolicyOrigin
 
 
 class Policy:
@@ -61,10 +64,10 @@ class Policy:
         policies: Mapping[str, GroupPolicy],
         code: Mapping[str, str],
         mode: Mode = "greedy",
-        provenance: Provenance | None = None,
+        provenance: PolicyOrigin | None = None,
     ) -> None:
         """Use `Policy.load` or `Trainer.policy`."""
-        self.mode, self.provenance = mode, provenance or Provenance()
+        self.mode, self.provenance = mode, provenance or PolicyOrigin()
         self.modules = {name: policy.eval() for name, policy in policies.items()}
         for policy in policies.values():
             policy.autocast, policy.stands_alone = False, True
@@ -112,7 +115,7 @@ class Policy:
         saved = policy_file.read(path)
         policies, code, mode = policy_file.build(saved, OwnModels(encoder, actor), trust, prepare)
         moved = {name: move_policy(policy, device) for name, policy in policies.items()}
-        return cls(moved, code, mode, Provenance(run=saved.run and saved.run.absolute()))
+        return cls(moved, code, mode, PolicyOrigin(run=saved.run and saved.run.absolute()))
 
     def to(self, device: str | torch.device) -> "Policy":
         """A copy on that device, with no memory yet."""

@@ -31,6 +31,7 @@ from mappo.trees import Tree, tree_map
 
 SHARE = 0.04  # of the run's steps, which is the most that is played
 FEWEST_PAIRS, ENOUGH_PAIRS = 8, 256  # of episodes, one greedy and one sampled
+NEGLIGIBLE = 0.1  # of the standard deviation of an episode's return
 TOO_FEW = f"too few whole episodes fit in {SHARE:.0%} of the run's steps to compare it with greedy"
 Returns = dict[str, Tensor]  # by group, [episodes, A]
 
@@ -90,7 +91,7 @@ class ModeChoice:
         length, envs, wanted = max(lengths), parts.plan.envs, ENOUGH_PAIRS // ranks.size
         if length and parts.source.can_save and not self._history:
             # A batch's step takes about as long at any size, so one round holds all its episodes.
-            envs = wanted = min(envs, wanted, max(2 * FEWEST_PAIRS, ceil(budget / length / 4)))
+            envs = wanted = min(envs, wanted, max(2 * FEWEST_PAIRS, ceil(budget / length / 3)))
         if not length or budget < length * max(envs, 2 * FEWEST_PAIRS / ranks.size):
             return TOO_FEW
         seed = stream_seed(parts.plan.seed, "evaluation", ranks.rank, counters.env_steps)
@@ -216,8 +217,7 @@ def _verdict(
         return "sampled", TOO_FEW
     learning = [name for name in trained if not is_frozen(config, name)] or trained
     gains = {name: (greedy[name] - sampled[name]).mean(1) for name in learning}
-    # This holds just when the mean gain is at least its standard error, or all gains are 0.
-    doubtful = [name for name, x in gains.items() if x.sum() < x.square().sum().sqrt() * 0.999]
+    doubtful = [name for name, x in gains.items() if not _is_no_worse(x, sampled[name].mean(1))]
     name = (doubtful or learning)[0]
     scores = (
         f"over {pairs:,} episodes each, {name!r} scored {greedy[name].mean():,.4g} greedily and "
@@ -228,6 +228,12 @@ def _verdict(
     if _has_rivals(sampled) and not (config.env.reward == "team" and not config.env.teams):
         return "sampled", "one agent gains what another loses, and could exploit its greedy play"
     return "greedy", scores
+
+
+def _is_no_worse(gains: Tensor, returns: Tensor) -> bool:
+    """The mean gain is no loss, and one standard error lower it is at most a negligible one."""
+    mean, error = gains.mean(), gains.std() / len(gains) ** 0.5
+    return bool(mean >= 0 and mean - error >= -NEGLIGIBLE * returns.std())
 
 
 def _has_rivals(returns: Returns) -> bool:
