@@ -165,7 +165,7 @@ def test_a_gpu_run_plays_on_a_cpu_and_a_lone_file_needs_its_environment(scored, 
     assert main(["eval", "lone.safetensors"]) == 2
     assert "env.id=" in capfd.readouterr().err
     assert scored("lone.safetensors", "env.id=mappo/spread") == scored("run")
-    assert scored("run", "--seed", "1") != scored("run") != scored("run", "--sample")
+    assert scored("run", "--seed", "1") != scored("run") != scored("run", "--greedy")
     assert list(scored("run", "env.id=mpe/simple_spread-v4")) == ["agent_0", "agent_1", "agent_2"]
 
 

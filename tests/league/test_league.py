@@ -159,7 +159,7 @@ def test_with_turns_in_a_python_environment(capsys):
     assert train(*words) == 0
     shown = capsys.readouterr().out
     assert "'player_0', 'player_1', told apart by their turns" in shown
-    assert "eval run --sample" in shown and "tournament run random --pool" in shown
+    assert "mappo eval run" in shown and "tournament run random --pool" in shown
     assert "against the pool" in shown and newest().shared["league/steps"].max() == 3 * UPDATE
 
 

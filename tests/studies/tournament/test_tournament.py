@@ -203,7 +203,7 @@ def test_runs_with_other_groups_models_and_memory_play_as_they_do_alone(held):
     found = held(*words, "--greedy")
     assert set(found["ratings"]) == set(words)
     for word in words:
-        alone = [score.mean for score in evaluate(word, episodes=4).scores.values()]
+        alone = [score.mean for score in evaluate(word, episodes=4, sample=False).scores.values()]
         assert found["returns"][word][word] == pytest.approx(sum(alone) / len(alone))
 
 
