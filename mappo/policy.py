@@ -40,9 +40,6 @@ class PolicyOrigin:
     opponents: Mapping[str, SavedPolicy] = field(default_factory=dict)  # of that trainer, by key
 
 
-Provenance = PolicyOrigin
-
-
 class Policy:
     """Each trained group's actor, with its spaces and normalisers. It keeps each agent's memory.
 

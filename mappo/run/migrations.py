@@ -28,7 +28,8 @@ def upgraded(
         return document, tensors
     run = {"changed_layers": {}, "frozen": {}, "experiment": None} | document["checkpoint"]
     if experiment := run["experiment"]:
-        held = {name: _whole_description(x) for name, x in experiment["opponents"].items()}
+        as_it_was = {"samples_in_training": True}  # whatever its own mode
+        held = {k: _whole_description(x) | as_it_was for k, x in experiment["opponents"].items()}
         run["experiment"] = experiment | {"variables": None, "opponents": held}
     run["signature"], run["parts"] = None, []
     # Format 3 kept these two among the states of the callbacks.

@@ -18,7 +18,7 @@ from mappo.errors import warn
 from mappo.models.copies import copied
 from mappo.models.networks import OwnModels
 from mappo.models.players import GroupPolicy
-from mappo.policy import Policy, Provenance
+from mappo.policy import Policy, PolicyOrigin
 from mappo.run import policy_file
 from mappo.run.checkpoints import ENV_CALLS, Checkpoint
 from mappo.run.policy_file import Mode
@@ -104,8 +104,8 @@ def assemble(
 
 def policy_of(parts: RunParts, mode: Mode) -> Policy:
     actors = {name: copied(x) for name, x in _actors(parts).items()}
-    provenance = Provenance(config=parts.plan.config, opponents=parts.setup.opponents)
-    return Policy(actors, parts.policy_code, mode, provenance)
+    origin = PolicyOrigin(config=parts.plan.config, opponents=parts.setup.opponents)
+    return Policy(actors, parts.policy_code, mode, origin)
 
 
 def _bring_up(state: TrainState, loop: Loop, resumed: Checkpoint | None) -> None:
