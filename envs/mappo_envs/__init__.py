@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from mappo.spec import BatchedEnv
 from mappo_envs.foraging import Foraging
+from mappo_envs.lockstep import Lockstep
 from mappo_envs.navigation import Navigation
 from mappo_envs.recall import Recall
 from mappo_envs.reference import Reference
@@ -26,6 +27,7 @@ TASKS: dict[str, Callable[..., BatchedEnv]] = {
 __all__ = [
     "TASKS",
     "Foraging",
+    "Lockstep",
     "Navigation",
     "Recall",
     "Reference",
