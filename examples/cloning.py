@@ -77,7 +77,8 @@ def clone(trainer: mappo.Trainer, episodes: int = 100, updates: int = 600) -> No
 
 
 def score(trainer: mappo.Trainer) -> float:
-    return mappo.evaluate(trainer.policy, env=Walk, episodes=100).scores["agent"].mean
+    result = mappo.evaluate(trainer.policy, env=Walk, episodes=100, sample=False)
+    return result.scores["agent"].mean
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ def side(points: np.ndarray) -> int:
 
 
 def share_right(policy: mappo.Policy, env: NearestSide, games: int) -> float:
-    rewards = [env.step(policy.act(env.reset(seed)[0]))[1] for seed in range(games)]
+    starts = (env.reset(seed)[0] for seed in range(games))
+    rewards = [env.step(policy.act(seen, deterministic=True))[1] for seen in starts]
     return float(np.mean([list(x.values()) for x in rewards]))
 
 

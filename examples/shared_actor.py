@@ -64,7 +64,8 @@ def final_distance(policy: mappo.Policy, episodes: int = 20) -> float:
         observations, _ = env.reset(seed=seed)
         truncated = {"__all__": False}
         while not truncated["__all__"]:
-            observations, _, _, truncated, _ = env.step(policy.act(observations))
+            actions = policy.act(observations, deterministic=True)
+            observations, _, _, truncated, _ = env.step(actions)
         distances.append(env.distances())
     return float(np.mean(distances))
 

@@ -18,13 +18,13 @@ three() { # FOLDER, then a preset and keys: three seeds on one core
   sweep "$1" "$2" threads=1 rollout.workers=0 --seeds 3 "${@:3}"
 }
 preset() { # NAME, then more words
-  three "presets/$1" "$@"
+  three "presets/$1" "$1" --greedy "${@:2}"
 }
 sampled() { # FOLDER, then the words of mappo eval
   for run in "$out/$1"/seed-?; do mappo eval "$run" --sample "${@:2}"; done
 }
 battle() { # MAP STEPS
-  three "benchmarks/$1" smax "env.id=smax/$1" "steps=$2" --episodes 1000
+  three "benchmarks/$1" smax "env.id=smax/$1" "steps=$2" --greedy --episodes 1000
 }
 baseline() { # PRESET, then who plays
   mappo eval "$out/presets/$1/seed-0" --episodes 500 "${@:2}"
@@ -48,12 +48,12 @@ trial() { # FOLDER STEPS LENGTH, then the task: the general defaults, and one ch
 3s_vs_5z() { battle 3s_vs_5z 2e6; }
 smacv2_5_units() { battle smacv2_5_units 4e6; }
 5m_vs_6m() { battle 5m_vs_6m 5e6; }
-overcooked() { three benchmarks/overcooked overcooked --episodes 100; }
-mamujoco() { three benchmarks/mamujoco mamujoco --episodes 30; }
+overcooked() { three benchmarks/overcooked overcooked --greedy --episodes 100; }
+mamujoco() { three benchmarks/mamujoco mamujoco --greedy --episodes 30; }
 
 other_maps() { # that the preset was not tuned on
   for map in 3s5z 10m_vs_11m; do
-    sweep other_maps/$map smax threads=1 env.id=smax/$map steps=1e6 --seeds 1 --episodes 500
+    sweep other_maps/$map smax threads=1 env.id=smax/$map steps=1e6 --seeds 1 --greedy --episodes 500
   done
 }
 
@@ -69,8 +69,8 @@ foraging() {
 
 ablations() {
   local ippo=(smax critic.input=local critic.own_observation=auto)
-  three ablations/2s3z-local "${ippo[@]}" --episodes 1000
-  three ablations/2s3z-local-0.95 "${ippo[@]}" ppo.gae_lambda=0.95 --episodes 300
+  three ablations/2s3z-local "${ippo[@]}" --greedy --episodes 1000
+  three ablations/2s3z-local-0.95 "${ippo[@]}" ppo.gae_lambda=0.95 --greedy --episodes 300
   three ablations/foraging foraging --episodes 0
   three ablations/foraging-local foraging critic.input=local --episodes 0
   three ablations/foraging-gru foraging model.memory=gru --episodes 0
@@ -112,8 +112,8 @@ games() {
   done
   game four connect-four
   game four-plain connect-four league.past=0
-  mappo tournament $out/games/four{,-plain}/seed-? random --episodes 300 --out $out/games/four.png
-  for run in "$out"/games/four/seed-?; do mappo tournament "$run" --pool --episodes 30 --out "$run.png"; done
+  mappo tournament $out/games/four{,-plain}/seed-? random --sample --episodes 300 --out $out/games/four.png
+  for run in "$out"/games/four/seed-?; do mappo tournament "$run" --pool --sample --episodes 30 --out "$run.png"; done
   for run in "$out"/games/four{,-plain}/seed-?; do python scripts/against_mcts.py "$run" 100 200; done
 }
 

@@ -195,7 +195,7 @@ def test_a_larger_team_that_exchanges_messages_stays_one_team():
         lively_policy(PAIR, actor=HearsAPair).act(team)
 
 
-@pytest.mark.parametrize("as_copy", [False])
+@pytest.mark.parametrize("as_copy", [False, True])
 def test_a_teacher_reads_a_students_batch_with_its_own_statistics(as_copy):
     config = Config.load(*TINY, "env.id=mappo/spread")
     with Trainer(config.replace("model.agent_id=false", "model.head_gain=3", "seed=1")) as other:

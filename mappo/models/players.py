@@ -169,6 +169,10 @@ class GroupPolicy(Player):
         self.spread = nn.Parameter(start) if self.codec.means else None
         self.built_layers = layer_list(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Called for every copy, whose statistics then part from the original's."""
+        super().__setstate__(state | {"stands_alone": True})
+
     def log_std(self) -> Tensor | None:
         """Bounded smoothly, since a clamped one could never come back from its bound."""
         low, high = LOG_STD_RANGE

@@ -14,7 +14,8 @@ def main(preset: str, least: str, *overrides: str) -> str | None:
         trainer, began = mappo.Trainer(config), perf_counter()
         trainer.train(progress=False)
         speed = trainer.env_steps / (perf_counter() - began)
-        (score,) = mappo.evaluate(folder, f"device={config.device}", episodes=500).scores.values()
+        result = mappo.evaluate(folder, f"device={config.device}", episodes=500, sample=False)
+    (score,) = result.scores.values()
     print(json.dumps({"return": score.mean, "steps_per_second": speed}))
     return None if score.mean >= float(least) else f"The return is below {least}."
 
