@@ -320,7 +320,9 @@ def _by_agent(
     infos: Any, agents: Collection[AgentID], group: GroupSpec
 ) -> Mapping[Any, Any] | None:
     """One agent's own info, as `env.last()` gives it, is known by the mask that it holds."""
-    if infos is not None and not isinstance(infos, Mapping):
+    if infos is None:
+        return None
+    if not isinstance(infos, Mapping):
         raise UsageError(f"`infos` must be {{agent: info}}, not a {type(infos).__name__}.")
     masks = (entry(infos, key) for key in ("action_mask", group.mask_key) if key)
     if all(mask is None for mask in masks) or all(

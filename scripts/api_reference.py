@@ -71,10 +71,11 @@ def _entry(source: str) -> Iterator[str]:
         yield from (_signature(node.name, node), _docstring(node))
         return
     assert isinstance(node, ast.ClassDef)
+    properties = {x.name for x in node.body if isinstance(x, ast.FunctionDef) and _is_property(x)}
     methods = {
         x.name: x
         for x in node.body
-        if isinstance(x, ast.FunctionDef) and _shown(node, x.name) and not _is_property(x)
+        if isinstance(x, ast.FunctionDef) and _shown(node, x.name) and x.name not in properties
     }
     if constructor := methods.pop("__init__", None):
         yield _signature(node.name, constructor)

@@ -238,7 +238,7 @@ class GroupPolicy(Player):
 
     def _read_anew(self, inputs: Inputs) -> Inputs:
         """Another model's inputs, with this one's statistics and only the extras that it takes."""
-        extras = {}
+        extras: dict[str, Any] = {}
         for name in ("previous_action", "previous_reward"):
             extras[name] = getattr(inputs, name) if getattr(self.config, name) else None
             if getattr(self.config, name) and extras[name] is None:

@@ -1,15 +1,19 @@
 """Whether a run's policy ends up sampled or greedy, and what finding that out costs."""
 
+import sys
+from pathlib import Path
 from typing import ClassVar
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
 from mappo import Config, MappoWarning, Policy, Trainer, evaluate
+from tests.support.processes import Process
 
 BLIND = np.zeros(1, np.float32)
 STEPS = 3200
@@ -150,6 +154,22 @@ def test_a_failure_of_the_trial_does_not_cost_the_run(counts):
     with pytest.warns(MappoWarning, match=r"(?s)could not be tried.*licence"):
         trainer = trained(Fragile, callbacks=[expire])
     assert trainer.env_steps == STEPS and Policy.load("run").mode == "sampled"
+
+
+def on_a_rank(rank):
+    Steady.counts.update(built=0, steps=0)
+    store = Path("store").resolve().as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    trainer = trained(Steady, "rollout.envs=4")
+    Path(f"rank-{rank}").write_text(f"{trainer.policy.mode}, since {trainer.mode_reason}")
+
+
+def test_two_ranks_choose_together(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    endings = [x.wait() for x in [Process(on_a_rank, rank) for rank in (0, 1)]]
+    assert [ending.code for ending in endings] == [0, 0], endings
+    assert Path("rank-0").read_text() == Path("rank-1").read_text()
+    assert Path("rank-1").read_text().startswith("greedy") and Policy.load("run").mode == "greedy"
 
 
 class Duel(ParallelEnv):
