@@ -107,10 +107,14 @@ def of_runs(
     held = []
     for study in np.random.default_rng(0).choice(runs, (studies, seeds)):
         final, best, extreme, score, _ = study.T.tolist()
-        columns = ((final, []), (best, extreme), (score, []))
-        found = [statistics.bounded_estimate(*column, interval) for column in columns]
+        found = [
+            statistics.estimate(final, interval),
+            statistics.bounded_estimate(best, extreme, interval),
+            statistics.estimate(score, interval),
+        ]
+        ends = [x.mean_interval if x else None for x in found]
         low, high = statistics.band(study[:, -1:], interval)[:, 0]
-        held.append(_holds([*(x and x.mean_interval for x in found), (low, high)], truth))
+        held.append(_holds([*ends, (low, high)], truth))
     return np.mean(held, 0)
 
 

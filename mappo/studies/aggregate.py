@@ -41,11 +41,6 @@ class Method:
     seeds: int
     marks: list[str]  # where its numbers were made under other rules than some others
 
-    @property
-    def remarks(self) -> list[str]:
-        failed = [f"{self.finished} of {self.seeds} runs"] if self.finished < self.seeds else []
-        return failed + self.marks
-
 
 @dataclass(frozen=True)
 class Task:
@@ -81,23 +76,28 @@ class Aggregate:
             runs = marked(so_many_of(method.finished, method.seeds), method.marks)
             scores.append([visible(name), visible(runs), *(_text(x, 3) for x in row.values())])
         chances = [["method and opponent", "probability"]]
-        chances += [[visible(name), _text(x, 2)] for name, x in self.pairs().items()]
+        for pair, x in self.pairs().items():
+            chances.append([visible(" over ".join(map(self.named, pair))), _text(x, 2)])
         start = f"Across {len(self.tasks)} tasks"
         return [
             (visible(f"{start}: normalised {self.measure} {self.title}"), scores),
             (f"{start}: probability of improvement", chances),
         ]
 
-    def pairs(self) -> dict[str, Number]:
+    def pairs(self) -> dict[tuple[str, str], Number]:
         """Each pair once, since the other way round is 1 minus it."""
         order = list(self.statistics).index
         pairs = self.improvements.items()
-        named = self.named
-        return {f"{named(a)} over {named(b)}": x for (a, b), x in pairs if order(a) < order(b)}
+        return {(a, b): x for (a, b), x in pairs if order(a) < order(b)}
 
-    def named(self, method: str) -> str:
-        """With all that a reader must know of its runs, for where no column says it."""
-        return marked(method, self.methods[method].remarks)
+    def named(self, name: str) -> str:
+        """With what sets its runs apart from those of the others, for where no column says it."""
+        method, words = self.methods[name], []
+        if method.finished < method.seeds:
+            words.append(f"{method.finished} of {method.seeds} runs")
+        if any(other.marks != method.marks for other in self.methods.values()):
+            words += method.marks
+        return marked(name, words)
 
     def definitions(self) -> list[str]:
         ranges = [

@@ -19,7 +19,8 @@ def draw(found: Aggregate, plot: PlotStyle) -> bytes:
 
 
 def figure(found: Aggregate, plot: PlotStyle) -> Figure:
-    methods, pairs = list(found.statistics), found.pairs()
+    methods = list(found.statistics)
+    pairs = {f"{a} over {b}": x for (a, b), x in found.pairs().items()}
     names = [
         [fill(visible(x), plot.characters(share), max_lines=3) for x in each]
         for each, share in ((map(found.named, methods), 0.25), (pairs, 0.45))

@@ -132,11 +132,12 @@ def _seeds(results: Sequence[Result]) -> str:
 
 
 def _numeric(cell: str) -> str:
-    """A cell of ours, with real minus signs and a small interval. Any words after it stay text."""
+    """A cell of ours, with real minus signs and with its interval and its marks in small type."""
     if not (start := re.match(rf"{_NUMBER}(?: \[.*?\])?(?= \(|$)", cell)):
         return "--" if cell == "-" else escaped(cell)
-    numbers = re.sub(_NUMBER, r"$\g<0>$", start[0])
-    return re.sub(r"\[.*\]", r"{\\scriptsize\g<0>}", numbers) + escaped(cell[start.end() :])
+    number, _, interval = re.sub(_NUMBER, r"$\g<0>$", start[0]).partition(" ")
+    small = (interval + escaped(cell[start.end() :])).strip()
+    return rf"{number} {{\scriptsize{small}}}" if small else number
 
 
 def _tabular(rows: Sequence[Sequence[str]], comments: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from mappo.studies.text import counted
 Rule = Mapping[str, str]  # for each respect in which numbers may differ, the words for this one
 
 MODE, CURVE = "mode", "curve"
-MIXED = "score"  # in place of a mode, for scores that have both
+MIXED = "sampled or greedy"
 OLD_CURVE = "old curve"
 OLD_CURVE_MEANS = (
     "There are old curves here, from an earlier release. They favour short episodes, above all "
@@ -41,12 +41,17 @@ def differing(rules: Iterable[Rule]) -> set[str]:
 
 
 def marks(rules: Sequence[Rule], respects: set[str]) -> list[str]:
-    """What a cell says of its runs' rules, such as `greedy`, or `greedy in 1 run` among others."""
-    counts = Counter(x for rule in rules for name, x in rule.items() if name in respects and x)
-    return [
-        words if count == len(rules) else f"{words} in {counted(count, 'run')}"
-        for words, count in counts.items()
-    ]
+    """What a cell says of its runs' rules, such as `greedy`, or `2 greedy, 1 sampled`."""
+    found = []
+    for name in dict.fromkeys(name for rule in rules for name in rule if name in respects):
+        for words, count in sorted(Counter(rule[name] for rule in rules if rule[name]).items()):
+            if count == len(rules):
+                found.append(words)
+            elif name == MODE:
+                found.append(f"{count} {words}")
+            else:
+                found.append(f"{words} in {counted(count, 'run')}")
+    return found
 
 
 def mode_of(rules: Iterable[Rule]) -> str:

@@ -7,11 +7,13 @@ from math import ceil
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from mappo.inference.student import student_t
+
 WINDOW_PERCENT = 5  # of a run's steps
 PARTS = 100  # into which a long run is cut, in the search for its best window
 FEWEST_PARTS, NOISE_PARTS = 4, 25  # from which the noise is measured, at least and at most
 DRAWS = 200  # of added noise, over which `best` is averaged
-FALL_ERRORS = 2.5  # standard errors by which a peak must pass `final`
+FALL_MARGINS = 1.5  # by how many 95% margins of error a peak must pass `final`
 OUTLIER_MEDIANS = 4  # 2.7 standard deviations of a normal distribution
 
 
@@ -41,7 +43,7 @@ class Series:
         sign = -1 if lower else 1
         values, weights = self._parts()
         values, final = sign * values, sign * self.final()
-        noise, width = _noise(values, weights), _width(values)
+        noise, width = _noise(values, weights), ceil(len(values) * WINDOW_PERCENT / 100)
         added = _draws()[:, : len(values)] * noise / np.sqrt(weights)
         chosen = moving_mean(values + added, weights, width).argmax(1)
         measured = moving_mean(values - added, weights, width)
@@ -49,12 +51,15 @@ class Series:
         first, *others = self._last()
         final_weight = self.averaged[first] + self.weights[others].sum()
         error = noise * np.sqrt(1 / (width * weights.mean()) + 1 / final_weight)
-        return sign * float(peak if peak > final + FALL_ERRORS * error else final)
+        # Neighbouring values overlap in the measure of the noise, and count for about half.
+        margin = student_t(max(3, min(len(values) - 2, NOISE_PARTS) // 2)) * error
+        return sign * float(peak if peak > final + FALL_MARGINS * margin else final)
 
     def extreme(self, lower: bool = False) -> float:
-        """The best window as it was logged. Noise makes it too good, and `best` too modest."""
+        """A bound on the true best: the best window as logged, with its width rounded down."""
         values, weights = self._parts()
-        windows = np.append(moving_mean(values, weights, _width(values)), self.final())
+        width = max(1, len(values) * WINDOW_PERCENT // 100)
+        windows = np.append(moving_mean(values, weights, width), self.final())
         return float(windows.min() if lower else windows.max())
 
     def _last(self) -> np.ndarray:
@@ -84,24 +89,25 @@ def moving_mean(values: np.ndarray, weights: np.ndarray, width: int) -> np.ndarr
     return sums / counts
 
 
-def _width(parts: np.ndarray) -> int:
-    return ceil(len(parts) * WINDOW_PERCENT / 100)
-
-
 def _noise(values: np.ndarray, weights: np.ndarray) -> float:
     """The standard deviation of a value of weight 1, near the top of the curve.
 
-    It is taken from how far each value lies from the mean of its neighbours, which a trend does not
-    change. The few large distances of a collapse are left out.
+    It is taken from second differences, which a trend does not change. In a very short run most of
+    those may span a collapse, and the much smaller first differences then bound it.
     """
     if len(values) < FEWEST_PARTS:
         return 0.0
-    distances = np.abs(np.diff(values, 2))
-    distances /= np.sqrt(1 / weights[:-2] + 4 / weights[1:-1] + 1 / weights[2:])
-    nearest = np.argsort(np.abs(np.arange(1, len(values) - 1) - values.argmax()), kind="stable")
-    distances = distances[nearest[:NOISE_PARTS]]
-    usual = distances[distances <= OUTLIER_MEDIANS * np.median(distances)]
-    return float(np.sqrt(np.mean(usual**2)))
+    variances, top = 1 / weights, int(values.argmax())
+    first = np.diff(values) / np.sqrt(variances[:-1] + variances[1:])
+    second = np.diff(values, 2) / np.sqrt(variances[:-2] + 4 * variances[1:-1] + variances[2:])
+    return min(_usual_size(second, top - 1), 2 * _usual_size(first, top))
+
+
+def _usual_size(differences: np.ndarray, around: int) -> float:
+    """The root mean square near one place, without the few large ones of a collapse."""
+    nearest = np.argsort(np.abs(np.arange(len(differences)) - around), kind="stable")
+    sizes = np.abs(differences[nearest[:NOISE_PARTS]])
+    return float(np.sqrt(np.mean(sizes[sizes <= OUTLIER_MEDIANS * np.median(sizes)] ** 2)))
 
 
 @cache

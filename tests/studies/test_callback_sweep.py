@@ -27,7 +27,7 @@ SWEEP = (
 def test_each_value_gets_a_line_with_its_success_rate(capsys):
     Path("cost.py").write_text(METHOD)
     assert main(list(SWEEP)) == 0
-    assert re.search(r"(sampled|greedy|score) +final/success", capsys.readouterr().out)
+    assert re.search(r"(sampled|greedy) +final/success", capsys.readouterr().out)
 
     assert main(["report", "sweep", "--out", "out"]) == 0
     assert [row["run"] for row in results()] == [

@@ -88,6 +88,12 @@ def test_the_peak_before_a_collapse_is_found_in_a_single_run(report, peak):
     assert numbers("best_mean", "final_mean") == pytest.approx([0.8, 0.05] * 5, abs=0.07)
 
 
+def test_a_collapse_is_found_in_a_run_of_a_few_updates(report):
+    write_run("runs/a", [-45, -43, -44.5, -44, -150, -152])
+    report()
+    assert numbers("best_mean") == pytest.approx([-44], abs=3)
+
+
 def test_the_interval_of_best_holds_a_peak_that_noise_hides(report):
     for seed in range(10):
         wins(f"runs/{seed}", np.r_[[0.8] * 140, [0.74] * 60], seed, "name=all")
@@ -186,9 +192,9 @@ def test_each_cell_says_how_it_was_scored_where_they_differ(report):
     keys = {"overrides": ["fixed.prey=a_bot.py:act"], "episodes": 20, "final": {"won": 1}}
     write_score(write_run("runs/b", [1], "name=b"), 7, updates=1, **keys)
     text = report()
-    assert "final best score" in text
+    assert "final best sampled or greedy" in text
     for shown in (text, typeset().replace("\\_", "_")):
-        assert shown.count("(sampled in 2 runs, 10 episodes, greedy in 1 run)") == 2
+        assert shown.count("(1 greedy, 2 sampled, 10 episodes)") == 2
         assert shown.count("(greedy, 20 episodes, with fixed.prey=a_bot.py:act)") == 2
     assert [row["mode"] for row in results()] == ["greedy and sampled", "greedy"]
 
@@ -201,8 +207,10 @@ def test_an_aggregate_says_which_method_played_in_which_mode(report):
 
     study(write)
     text = report()
-    assert "normalised score return" in text and "bad (greedy) over good (sampled)" in text
-    assert "good & $6$ (sampled) &" in typeset("aggregate.tex")
+    assert (
+        "normalised sampled or greedy return" in text and "bad (greedy) over good (sampled)" in text
+    )
+    assert r"good & $6$ {\scriptsize(sampled)} &" in typeset("aggregate.tex")
 
 
 def test_curves_of_an_earlier_release_are_marked_beside_todays(report):
