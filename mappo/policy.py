@@ -325,9 +325,8 @@ def _by_agent(
     if not isinstance(infos, Mapping):
         raise UsageError(f"`infos` must be {{agent: info}}, not a {type(infos).__name__}.")
     masks = (entry(infos, key) for key in ("action_mask", group.mask_key) if key)
-    if all(mask is None for mask in masks) or all(
-        isinstance(infos.get(x), Mapping) for x in agents
-    ):
+    keyed_by_agent = all(isinstance(infos.get(agent), Mapping) for agent in agents)
+    if keyed_by_agent or all(mask is None for mask in masks):
         return infos
     if len(agents) > 1:
         raise UsageError(

@@ -46,7 +46,8 @@ class Changing(mappo.Callback):
 
 
 def assert_plays_alike(one, other):
-    torch.testing.assert_close(one.act_batch(SEEN), other.act_batch(SEEN), rtol=0, atol=0)
+    actions = [policy.act_batch(SEEN, deterministic=True) for policy in (one, other)]
+    torch.testing.assert_close(*actions, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -81,7 +82,7 @@ def test_a_hook_that_a_model_registers_itself_comes_back_with_the_model():
     trainer = default_trainer("mappo/spread", SHORT, encoder=encoder)
     trained, seen = trainer.train(progress=False), {"agent": torch.randn(20, 3, 18)}
     loaded = mappo.Policy.load(trainer.run_dir, encoder=encoder)
-    assert torch.equal(loaded.act_batch(seen)["agent"], trained.act_batch(seen)["agent"])
+    assert torch.equal(*(x.act_batch(seen, deterministic=True)["agent"] for x in (loaded, trained)))
 
 
 class Actor(nn.Linear):

@@ -259,6 +259,7 @@ def test_a_saved_policy_and_its_onnx_graph_choose_part_by_part(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     trainer = small_trainer(Aim, IDS, {"model.normalize_observations": False}, actor=BetaAimer)
     policy = mappo.Policy.load(trainer.policy.save(tmp_path), actor=BetaAimer)
+    policy.mode = "greedy"
     actor, seen = policy.modules["agent"].actor, torch.rand(2, 4, generator=stream())
     with torch.no_grad():
         hidden = actor.core(seen[None, None], actor.initial_memory(1), torch.ones(1, 1, 2) > 0)[0]

@@ -186,12 +186,13 @@ class Portfolio(Task):
 def test_shares_are_learnt():
     trainer = default_trainer(Portfolio, LEARN, {"rollout.length": 1, "ppo.epochs": 2})
     run(trainer, 25)
-    shares = trainer.policy.act({"agent_0": 0})["agent_0"]
+    shares = trainer.policy.act({"agent_0": 0}, deterministic=True)["agent_0"]
     np.testing.assert_allclose(shares, [0.7, 0.3, 0], atol=0.1)
 
 
 def trained(space, capacity, **parts):
     keys = {"env.max_items": capacity, "model.head_gain": 1.0, "ppo.epochs": 1}
+    keys |= {"eval.sample": False}
     trainer = small_trainer(lambda: Showing(space, actions=Simplex((3,))), keys, **parts)
     run(trainer, 1)
     return trainer.policy
