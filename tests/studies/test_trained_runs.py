@@ -15,6 +15,7 @@ from tests.studies.written_runs import results
 from tests.support.methods import HERE, Bonus
 from tests.support.runs import logged, resume
 from tests.support.trainers import TINY, UPDATE, steps, trained
+from tests.training.test_curves import Luck
 
 
 @pytest.fixture
@@ -85,6 +86,18 @@ def test_a_sweep_goes_on_for_another_user_and_leaves_a_stopped_run_alone(report,
     (run / "run.json").write_text(json.dumps(record | {"stopped_at": None}))
     monkeypatch.setenv("XDG_STATE_HOME", str(Path("someone else").resolve()))
     assert main([*command, "--trust"]) == 0 and logged(run) == [1, 2, 3, 4]
+
+
+def test_wins_that_end_episodes_early_lift_neither_final_nor_best(report):
+    quick = "model.hidden=[4]", "ppo.epochs=1", "ppo.minibatches=1", "device=cpu", "threads=1"
+    for seed in range(3):
+        config = Config.load("steps=60000", *quick, f"seed={seed}", f"run_dir=runs/{seed}")
+        Trainer(config, env=Luck).train(progress=False)
+    report("runs")
+    [row] = results()
+    assert [float(row[f"{x}_mean"]) for x in ("final", "best")] == pytest.approx(
+        [0.05] * 2, abs=0.03
+    )
 
 
 def test_names_that_end_alike_are_two_lines(report):
