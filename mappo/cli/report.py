@@ -25,7 +25,7 @@ EXAMPLES = """A MATCH is a line's label, an environment, some key=value words, o
 --metric, --only, --group, --label, --title and --range can be given several times.
 
 examples:
-  mappo report runs/critics --metric return --metric entropy --metric -final/distance
+  mappo report runs/critics --metric return --metric entropy --metric=-final/distance
   mappo report runs/critics --format pdf --latex --x steps --width 5.5 \\
     --label critic.input=state MAPPO --label critic.input=local IPPO --title mappo/spread Spread"""
 
