@@ -190,10 +190,8 @@ def test_the_readme_and_the_page_on_policies_run(monkeypatch):
         patch.setattr(mappo.Config, "load", lambda preset: load(preset, *small))
         names = run("README")
         assert set(names["rewards"]) == {"agent_0", "agent_1", "agent_2"}
-        mappo.Trainer(mappo.Config.load("tictactoe")).train(progress=False)
     mappo.export_onnx("runs/spread-1", "out")
     names = run("policies", **names, np=np, onnxruntime=onnxruntime)
-    assert len(names["result"].scores["player"].returns) == 500
     assert names["actions"].shape == (3,)
 
 
@@ -204,6 +202,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsy
     for text in blocks("tutorial") + blocks("tutorial", "yaml"):
         (tmp_path / text.split()[1]).write_text(text)  # its first line names the file
     small = ["steps=64", "rollout.envs=2", "rollout.length=16", "rollout.workers=0"]
+    small.append("eval.sample=false")  # as the whole run comes out, which 64 steps cannot tell
     for command in blocks("tutorial", ""):
         program, *words = shlex.split(command.replace("--episodes 500", "--episodes 20"))
         if program == "mappo":

@@ -66,7 +66,7 @@ def assert_same_play(one, other):
     for _ in range(3):
         shapes = {k: (20, len(x.agents), *x.observation_space.shape) for k, x in one.groups.items()}
         seen = {name: torch.randn(shape) for name, shape in shapes.items()}
-        torch.testing.assert_close(one.act_batch(seen), other.act_batch(seen))
+        torch.testing.assert_close(one.act_batch(seen, True), other.act_batch(seen, True))
 
 
 def test_the_keys_reach_one_actor_and_neither_the_other_nor_the_critic():

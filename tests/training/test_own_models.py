@@ -93,7 +93,7 @@ def test_an_own_memory_is_trained_in_chunks_and_carried_by_the_policy():
     for cue in (0, 1):
         policy = trainer.policy
         for observation in [np.eye(3)[cue], *np.zeros((3, 3)), np.eye(3)[2]]:
-            action = policy.act({"agent_0": observation})
+            action = policy.act({"agent_0": observation}, deterministic=True)
         assert action == {"agent_0": cue}
 
 

@@ -191,7 +191,7 @@ def test_infinity_goes_from_a_worker_to_a_saved_policy():
     trainer = mappo.Trainer(mappo.Config(**SMALL | keys), env=Lidar)
     trainer.train(progress=False)
     policy, seen = mappo.Policy.load(trainer.run_dir), np.float32([[1, 0], [2, 0], [inf, 0]])
-    assert [policy.act({"robot": x})["robot"] for x in seen] == [0, 1, 2]
+    assert [policy.act({"robot": x}, deterministic=True)["robot"] for x in seen] == [0, 1, 2]
     for wrong in ([-inf, 0], [0, inf], [nan, 0]):
         with pytest.raises(mappo.RunError, match="observation: every number must be finite"):
             policy.act({"robot": np.float32(wrong)})

@@ -126,5 +126,7 @@ class Unlike(Counting):
 def test_a_discrete_and_a_continuous_agent_both_learn():
     trainer = small_trainer(Unlike, {"rollout.envs": 8, "ppo.epochs": 6})
     assert final(run(trainer, 20), "return/agent") > -0.1
-    actions = trainer.policy.act(dict.fromkeys(["agent_0", "agent_1"], torch.zeros(1).numpy()))
+    actions = trainer.policy.act(
+        dict.fromkeys(["agent_0", "agent_1"], torch.zeros(1).numpy()), deterministic=True
+    )
     assert actions["agent_1"] == pytest.approx([0.5, -0.5], abs=0.15)

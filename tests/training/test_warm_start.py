@@ -99,8 +99,8 @@ def test_a_size_free_model_goes_into_larger_spaces():
 def test_so_does_a_size_free_encoder_with_agent_ids():
     old, new = old_run(encoder=Entities), started("env.kwargs.N=6", encoder=Entities)
     seen = torch.randn(20, 1, 18)  # said twice, it has the same mean
-    before = old.act_batch({"agent": seen.expand(-1, 3, -1)})["agent"]
-    after = new.act_batch({"agent": seen.repeat(1, 6, 2)})["agent"]
+    before = old.act_batch({"agent": seen.expand(-1, 3, -1)}, deterministic=True)["agent"]
+    after = new.act_batch({"agent": seen.repeat(1, 6, 2)}, deterministic=True)["agent"]
     assert torch.equal(after[:, :3], before) and len(before.unique()) > 1
 
 

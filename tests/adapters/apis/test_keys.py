@@ -167,7 +167,7 @@ def test_one_hot_actions_and_a_mask_key_travel_with_the_policy():
         assert trainer.loop.step()["return/p"] == LENGTH
         policy = Policy.load(trainer.policy.save("policy"))
     env = WantsOneHots()
-    assert env.step(policy.act(*env.reset()))[1] == {"p_0": 1, "p_1": 1}
+    assert env.step(policy.act(*env.reset(), deterministic=True))[1] == {"p_0": 1, "p_1": 1}
 
 
 def test_a_multidiscrete_action_is_sent_as_one_hots_end_to_end():
