@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from time import perf_counter
 from typing import Any
@@ -114,7 +115,8 @@ class Loop:
         collected = perf_counter()
 
         rates = self._scheduled()
-        tensors = self._update(rollout, rates)
+        update = self._prepared_update(rollout, rates)
+        tensors = update()
         metrics = self._read_and_check(tensors, sums, ended, cuts)
         metrics |= self.league.record(games, self.env_steps) if self.league else {}
         self.env_steps += self.steps_per_update
@@ -219,14 +221,15 @@ class Loop:
         if self.league:
             self.league.opponents.log.drop(envs[: self.league.opponents.envs])
 
-    def _update(self, rollout: Rollout, rates: Rates) -> dict[str, Tensor]:
+    def _prepared_update(self, rollout: Rollout, rates: Rates) -> Callable[[], dict[str, Tensor]]:
+        """`Learner.update` or its replay, with its arguments."""
         tree_map(Tensor.fill_, self._rates, rates)
         self._agreement.settle()
         if self._phases.update is not AS_WRITTEN:
             self.learner.follow_models(rollout)  # which cannot be part of a CUDA graph
         update = self._phases.update(self.learner.update, self.networks, rollout.extras)
         edit = [self._on_advantages] if self._on_advantages else []
-        return update(rollout, self._rates, *edit)
+        return partial(update, rollout, self._rates, *edit)
 
     def _read_and_check(
         self, tensors: dict[str, Tensor], sums: dict[str, Tensor], ended: Ended, cuts: Cuts
