@@ -90,5 +90,5 @@ class Lamp(Task):
 def test_the_cnn_learns_from_any_layout(shape, dtype, critic):
     keys = {"env.kwargs": {"shape": shape, "dtype": dtype}, "critic.input": critic}
     trainer = small_trainer(Lamp, keys, {"ppo.lr": 0.003, "model.activation": "relu"})
-    assert final(run(trainer, 14), "return/agent") > 0.85
+    assert final(run(trainer, 14), "step_reward/agent") > 0.85
     assert collect(trainer).inputs.groups["agent"].observation.dtype == getattr(torch, dtype)

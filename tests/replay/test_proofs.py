@@ -155,7 +155,7 @@ def test_a_replay_that_goes_wrong_is_taken_back(fault):
             if isinstance(outputs, tuple):
                 state, output = (
                     loop.collector.rollout.values["agent"],
-                    outputs[-2]["step_reward/agent"],
+                    outputs[2]["step_reward/agent"],
                 )
             else:
                 state, output = next(loop.networks.parameters()).detach(), outputs["entropy/agent"]

@@ -12,11 +12,12 @@ from mappo.run.checkpoints import Checkpoint
 
 def test_of_equal_scores_the_newest_is_the_best(tmp_path: Path) -> None:
     def draw(trainer: Trainer, metrics: dict[str, float]) -> None:
-        metrics["return/agent"] = 0.0
+        metrics["wins"] = 0.0
 
     small = ("rollout.envs=2", "rollout.length=5", "ppo.epochs=1", "threads=1", "device=cpu")
     keys = ("steps=30", "checkpoint.every_seconds=1e-9", f"run_dir={tmp_path / 'run'}")
-    Trainer(Config.load("spread", *small, *keys), callbacks=[draw]).train(progress=False)
+    config = Config.load("spread", *small, *keys, "checkpoint.best=wins")
+    Trainer(config, callbacks=[draw]).train(progress=False)
     assert Checkpoint.read(tmp_path / "run/checkpoints/best.safetensors").counters.env_steps == 30
 
 

@@ -196,12 +196,15 @@ def test_a_replay_never_keeps_an_old_value(way):
         with Trainer(tiny(*keys, "run_dir=null", steps(10_000))) as trainer:
             if "cpu_tapes=false" in keys:
                 trainer.loop.replay_graphs(recorder)
-            found = []
+            found, length = [], None
             for update in range(12):
                 if update in changes:
                     trainer.envs.set_attr(*changes[update])
                 metrics = trainer.step()
-                found += [metrics["step_reward/agent"], metrics["episode_length/agent"]]
+                episodes = trainer.loop.episodes["agent"]
+                if episodes.ended.any():
+                    length = float(episodes.lengths[episodes.ended].mean())
+                found += [metrics["episode_length/agent"], metrics["step_reward/agent"], length]
             return found
 
     recorder = TapeRecorder()

@@ -187,4 +187,4 @@ def test_the_command_prints_them(capfd):
     assert main([*words, "--json", "env.metrics=[battle_won,t]"]) == 0
     assert json.loads(capfd.readouterr().out)["final"] == {"battle_won": 1, "t": 5}
     assert main([*words, "env.metrics=[battle_won]"]) == 0
-    assert capfd.readouterr().out.split()[-2:] == ["battle_won", "1"]
+    assert capfd.readouterr().out.split()[-3:] == ["battle_won", "1", "0.2"]

@@ -42,7 +42,7 @@ def test_what_auto_picks_and_that_it_says_why(env, words, expected):
         made.config.model.agent_id,
     ) == expected
     assert {"critic.input", "critic.own_observation", "groups"} <= set(made.reasons)
-    assert ": auto" not in made.config.replace("replay=off").to_yaml()
+    assert ": auto" not in made.config.replace("replay=off", "eval.sample=true").to_yaml()
     assert build_parts(made.config, env, OwnModels()).plan.config == made.config
 
 

@@ -71,11 +71,15 @@ def test_logged_returns_are_those_of_a_plain_loop(name, kwargs, nodes, monkeypat
         steps.append(stepped.clone())
     played = torch.stack(steps, 1)
     done = played["next", "done"][..., 0]
-    finished = done.flip(1).cumsum(1).flip(1) > 0
-    assert done.sum() > 1
+    # An episode counts if it began before all those that are still open.
+    next_start = (done * torch.arange(1, 33)).cummax(1).values
+    start = torch.nn.functional.pad(next_start[:, :-1], (1, 0))
+    counts = start < next_start[:, -1].min()
+    episodes = done[counts].sum()
+    assert metrics["episodes"] == episodes > 1
     for agent, node in nodes.items():
-        total = played["next", *node, "reward"][finished].sum()
-        assert metrics[f"return/{agent}"] == pytest.approx(float(total / done.sum()), abs=1e-4)
+        total = played["next", *node, "reward"][counts].sum()
+        assert metrics[f"return/{agent}"] == pytest.approx(float(total / episodes), abs=1e-4)
     assert metrics["entropy_weight"] == (0.05 if name is tic_tac_toe else 0.01)
 
 

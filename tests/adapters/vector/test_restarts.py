@@ -107,6 +107,7 @@ def test_a_worker_that_died_between_steps_is_found_by_a_request_and_told_all():
 
 @pytest.mark.parametrize("keys", [[], ["env.time_limit=terminal", "env.reward=team"]])
 def test_a_cut_episode_is_bootstrapped_and_not_counted(keys):
+    keys = [*keys, "rollout.length=10"]  # in which every environment finishes an episode
     config = tiny(CRASHING, "rollout.workers=0", "env.restarts=2", "env.metrics=[time]", *keys)
     with mappo.Trainer(config) as trainer:
         trainer.envs.set_attr("level", 7)
