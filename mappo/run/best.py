@@ -38,7 +38,7 @@ class BestScore:
         return self._sign * fmean(values) if values else None
 
     def earner(self, before: Checkpoint, after: Checkpoint, played_at: int) -> Checkpoint:
-        """Whose score an update's is. The episodes of its means were played around `played_at`.
+        """Whose score an update's is. Its newest episodes were played around `played_at`.
 
         Call it for every update, with the checkpoints on either side.
         """

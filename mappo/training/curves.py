@@ -16,9 +16,9 @@ from mappo.algorithm.episodes import ENDS
 from mappo.run.plain_state import LazyState, PlainState, State
 from mappo.system.ranks import Ranks
 
-# A mean reaches back until it has so many episodes, or else one for each environment that together
-# took this share of the run.
-ENOUGH_EPISODES, LONGEST_SHARE = 100, 0.1
+ENOUGH_EPISODES, LONGEST_SHARE = 100, 0.1  # of the run, past which a mean makes do with fewer
+# Nothing waits for open episodes that are this rare, and so many times as long as the others.
+RARE_SHARE, RARE_LENGTH = 0.05, 10
 STEPS = "(steps)"  # among the metrics: the environment steps that episodes took
 LEFT_OUT = -1  # as the start of an episode that does not count
 
@@ -31,15 +31,18 @@ class _Log:
     waits_for: np.ndarray  # [N] for each row of `waiting`, the start of an open episode
     waiting: Sums  # [N, 2] episodes that have ended, and do not count yet
     recent: tuple[Sums, ...] = ()  # those that came to count in each update, newest first
+    awaited_from: int = (
+        0  # an open episode that began earlier counts when it ends, and holds up none
+    )
 
 
 class Curves:
     def __init__(self, envs: int, ranks: Ranks, horizon: int, now: int) -> None:
         """`horizon` is the length of the run."""
-        self._ranks, self._span = ranks, LONGEST_SHARE * horizon
+        self._ranks, self._horizon = ranks, horizon
         self._fewest = min(ENOUGH_EPISODES, envs * ranks.size)
         self._log = _Log(np.full(envs, now), np.zeros(0, int), {})
-        self.played_at = now  # the mean time at which the episodes of the latest means were played
+        self.played_at = now  # the mean time at which the newest episodes that count were played
 
     def add(
         self,
@@ -75,15 +78,23 @@ class Curves:
                 x[x == times[left_out]] = LEFT_OUT
         kept = (count > 0) & (starts != LEFT_OUT)
         sums = _stacked(log.waiting, len(log.waits_for), {k: x[kept] for k, x in ended.items()})
-        barriers = np.unique(open_starts[open_starts != LEFT_OUT])
-        rows = np.searchsorted(barriers, np.concatenate([log.waits_for, starts[kept]]), "right")
+        begun, awaited = np.concatenate([log.waits_for, starts[kept]]), log.awaited_from
+        ages = (now - open_starts) * length / (now - began)
+        counting = open_starts >= awaited
+        awaited = max(awaited, _after_outliers(open_starts[counting], ages[counting], begun, sums))
+        barriers = np.unique(open_starts[open_starts >= awaited])
+        rows = np.searchsorted(barriers, begun, "right")
         rows, places = np.unique(np.append(rows, 0), return_inverse=True)  # 0 waits for nothing
         sums = {name: _added_up(x, places[:-1], len(rows)) for name, x in sums.items()}
         waiting = {name: x[1:] for name, x in sums.items()}
         self._log = replace(
-            log, starts=open_starts, waits_for=barriers[rows[1:] - 1], waiting=waiting
+            log,
+            starts=open_starts,
+            waits_for=barriers[rows[1:] - 1],
+            waiting=waiting,
+            awaited_from=awaited,
         )
-        return self._means(_total(self._ranks.gather({k: x[0] for k, x in sums.items()})))
+        return self._means(_total(self._ranks.gather({k: x[0] for k, x in sums.items()})), now)
 
     def cut(self, envs: np.ndarray, now: int) -> None:
         """`[B]`: new episodes take the place of these open ones."""
@@ -101,13 +112,13 @@ class Curves:
     def load_state_dict(self, state: State, device: torch.device) -> None:
         self._log = _Log(**state.value(device))
 
-    def _means(self, new: Sums) -> dict[str, Any]:
+    def _means(self, new: Sums, now: int) -> dict[str, Any]:
         if not new[ENDS][1]:
             return {"episodes": 0}
         before, recent = self._log.recent, [new]
         steps, episodes = new[STEPS]
         for sums in before:
-            if episodes >= ENOUGH_EPISODES or (episodes >= self._fewest and steps >= self._span):
+            if self._is_enough(episodes, steps, now):
                 break
             recent.append(sums)
             steps, episodes = steps + sums[STEPS][0], episodes + sums[STEPS][1]
@@ -117,8 +128,29 @@ class Curves:
         is_first = sum(sums[ENDS][1] for sums in before) < self._fewest
         count = int((totals if is_first else new)[ENDS][1])
         means = {name: float(x[0] / x[1]) for name, x in totals.items() if x[1]}
-        self.played_at = int(means.pop(ENDS))
+        del means[ENDS]
+        self.played_at = int(new[ENDS][0] / new[ENDS][1])
         return means | {"episodes": count, "episodes_averaged": int(totals[ENDS][1])}
+
+    def _is_enough(self, episodes: int, steps: float, now: int) -> bool:
+        """One episode for each environment over a tenth of the run, or two over a tenth so far."""
+        return (
+            episodes >= ENOUGH_EPISODES
+            or (episodes >= self._fewest and steps >= LONGEST_SHARE * self._horizon)
+            or (episodes >= 2 * self._fewest and steps >= LONGEST_SHARE * now)
+        )
+
+
+def _after_outliers(starts: np.ndarray, ages: np.ndarray, begun: np.ndarray, ended: Sums) -> int:
+    """The time before which the open episodes, of these starts and ages, are not worth a wait.
+
+    `ended` has the episodes that wait, and `begun` says when those of each row began.
+    """
+    steps, counts = ended[STEPS].T
+    is_old = ages * counts.sum() > RARE_LENGTH * steps.sum()
+    first_of_others = starts[~is_old].min(initial=np.iinfo(starts.dtype).max)
+    is_rare = 0 < is_old.sum() <= RARE_SHARE * counts[begun < first_of_others].sum()
+    return int(starts[is_old].max()) + 1 if is_rare else 0
 
 
 def _stacked(first: Sums, rows: int, second: Sums) -> Sums:

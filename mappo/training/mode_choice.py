@@ -1,7 +1,8 @@
 """Whether a run's policy samples or plays greedily.
 
 It samples while it trains. Under `eval.sample=auto`, the final weights then play both ways from the
-same starts. The training return cannot stand in for sampled play, as it is that of older weights.
+same starts. The training return is that of older weights, so it stands in for sampled play only
+where episodes are too long for that trial.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from mappo.trees import Tree, tree_map
 
 SHARE = 0.04  # of the run's steps, which is the most that is played
 FEWEST_PAIRS, ENOUGH_PAIRS = 8, 256  # of episodes, one greedy and one sampled
+FEWEST_ALONE = 3  # greedy episodes in one environment, to be held against the training return
 NEGLIGIBLE = 0.1  # of the standard deviation of an episode's return
 TOO_FEW = f"too few whole episodes fit in {SHARE:.0%} of the run's steps to compare it with greedy"
 Returns = dict[str, Tensor]  # by group, [episodes, A]
@@ -72,6 +74,9 @@ class ModeChoice:
         self._undecided = False
         try:
             played: list[tuple[Returns, Returns]] | str = self._play(policy, counters)
+            if played == TOO_FEW and (greedy := self._play_alone(policy, counters)):
+                self.mode, self.reason = _verdict_alone(greedy, counters, self._config)
+                return
         except Exception as error:  # whatever the environment raises must not cost the run
             warn([f"Greedy play could not be tried, so the policy samples: {error!r:.300}"])
             played = "greedy play could not be tried"
@@ -99,6 +104,26 @@ class ModeChoice:
             players = {**parts.networks.players, **policy.modules}
             trial = _Trial(env, players, list(policy.groups), budget // envs, parts.device)
             return trial.rounds(wanted, seed)
+
+    def _play_alone(self, policy: Policy, counters: Counters) -> Returns | None:
+        """Greedy returns in one further Python environment, if that is cheap and can be had."""
+        parts, keys, budget = self._parts, self._config.env, int(SHARE * counters.env_steps)
+        lengths = [counters.returns.get(f"episode_length/{name}", 0) for name in policy.groups]
+        fragile = keys.per_process or keys.restarts or parts.plan.envs < FEWEST_PAIRS
+        if parts.source.batched or fragile or self._loop.ranks.size > 1:
+            return None
+        if not min(lengths) or budget < FEWEST_ALONE * max(lengths):
+            return None
+        seed = stream_seed(parts.plan.seed, "evaluation", 0, counters.env_steps)
+        with (
+            torch_threads(1),
+            seeded_streams(seed, parts.device),
+            closing(parts.source.open_for_evaluation(1, render=False)) as env,
+        ):
+            access_to(env).follow(self._history, seed)
+            wrapped = EmptySlotRewards(regrouped(env, parts.plan.spec, parts.device))
+            players = {**parts.networks.players, **policy.modules}
+            return _Trial(wrapped, players, list(policy.groups), budget, parts.device).alone(seed)
 
     @contextmanager
     def _environments(self, envs: int, seed: int) -> Iterator[BatchedEnv]:
@@ -151,6 +176,22 @@ class _Trial:
                 sampled = tree_map(lambda x: x[1::2], one)
             rounds.append((greedy, sampled))
         return rounds
+
+    def alone(self, seed: int) -> Returns | None:
+        """The trained groups' greedy returns. None if too few episodes end to tell by them."""
+        played, left = list[Returns](), self._left
+        while len(played) < 2 * FEWEST_PAIRS:
+            returns = self._episodes(
+                torch.tensor([True]), stream_seed(seed, "evaluation", len(played))
+            )
+            if returns is None:
+                break
+            played.append({name: returns[name] for name in self._trained})
+            left = self._left
+        endless = left - self._left > self._budget / 2
+        if len(played) < FEWEST_ALONE or endless:
+            return None
+        return tree_map(lambda *parts: torch.cat(parts), *played)
 
     @property
     def _has_room(self) -> bool:
@@ -227,6 +268,25 @@ def _verdict(
         return "sampled", scores if gains[name].sum() < 0 else f"{scores}, which may be chance"
     if _has_rivals(sampled) and not (config.env.reward == "team" and not config.env.teams):
         return "sampled", "one agent gains what another loses, and could exploit its greedy play"
+    return "greedy", scores
+
+
+def _verdict_alone(greedy: Returns, counters: Counters, config: Config) -> tuple[Mode, str]:
+    """With so few episodes, greedy play must beat the training return by a standard error."""
+    learning = [name for name in greedy if not is_frozen(config, name)] or list(greedy)
+    returns = {name: greedy[name].mean(1) for name in learning}
+    trained = {name: counters.returns[f"return/{name}"] for name in learning}
+    doubtful = [
+        k for k, x in returns.items() if not x.mean() - x.std() / len(x) ** 0.5 >= trained[k]
+    ]
+    name = (doubtful or learning)[0]
+    scores = (
+        f"{name!r} scored {returns[name].mean():,.4g} over {len(returns[name])} greedy episodes, "
+        f"and {trained[name]:,.4g} in training"
+    )
+    if doubtful:
+        is_worse = returns[name].mean() < trained[name]
+        return "sampled", scores if is_worse else f"{scores}, which may be chance"
     return "greedy", scores
 
 

@@ -75,7 +75,9 @@ def test_the_means_are_those_of_a_plain_list_of_episodes(envs, length, limit):
                 batches.insert(0, whole[counted:])
                 counted, recent = len(whole), []
                 for batch in batches:
-                    recent += batch if len(recent) < 100 else []
+                    steps = sum(last - first for first, last, _ in recent)
+                    covers = len(recent) >= 2 * envs and steps >= metrics["env_steps"] / 10
+                    recent += [] if covers or len(recent) >= 100 else batch
                 assert metrics["return/a"] == pytest.approx(fmean(x[2] for x in recent))
                 lengths = [last - first for first, last, _ in recent]
                 assert metrics["episode_length/a"] == pytest.approx(fmean(lengths))
@@ -104,3 +106,24 @@ def test_the_best_checkpoint_plays_as_well_as_its_score_says(keys):
     assert Checkpoint.read(best).counters.best == max(returns) > returns[-1] + 20
     score = mappo.evaluate(best, sample=True, episodes=200).scores["agent"].mean
     assert score == pytest.approx(max(returns), abs=0.15 * np.ptp(returns))
+
+
+class Stuck(Luck):
+    """Its first environment never ends an episode."""
+
+    def step(self, actions):
+        self.age[0] = 0
+        return super().step(actions)
+
+
+def test_one_episode_that_never_ends_holds_up_no_curve():
+    sizes = ("rollout.envs=8", "rollout.length=20", "env.kwargs.limit=4", "env.kwargs.wins=0")
+    with mappo.Trainer(mappo.Config.load(*ONE_PASS, *sizes), env=Stuck) as trainer:
+        counted = [trainer.step()["episodes"] for _ in range(5)]
+    assert counted == [0, 0, 105, 35, 35]
+
+
+def test_a_run_that_is_stopped_early_logs_its_recent_episodes():
+    sizes = ("rollout.envs=4", "rollout.length=10", "env.kwargs.limit=10", "env.kwargs.wins=0")
+    with mappo.Trainer(mappo.Config.load(*ONE_PASS, *sizes, "steps=1e9"), env=Luck) as trainer:
+        assert [trainer.step()["episodes_averaged"] for _ in range(9)][-1] == 8

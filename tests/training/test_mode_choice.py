@@ -117,7 +117,7 @@ def test_one_environment_is_enough():
 
 
 def test_a_run_that_is_too_short_to_tell_samples():
-    trainer = trained(Steady, "steps=400")
+    trainer = trained(Steady, "steps=200", "rollout.length=25")
     assert trainer.policy.mode == "sampled" and "too few" in trainer.mode_reason
 
 
@@ -217,3 +217,28 @@ def test_a_sampled_policy_scores_as_its_curve_says():
     trainer = trained(Both)
     curve = trainer.counters.returns["return/agent"]
     assert evaluate("run", env=Both).scores["agent"].mean == pytest.approx(curve, abs=0.15)
+
+
+class Long(gymnasium.Env):
+    """One action pays 1 at each of 50 steps, or else a change of action does."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(1), gymnasium.spaces.Discrete(2)
+
+    def __init__(self, pays):
+        self.pays = pays
+
+    def reset(self, seed=None, options=None):
+        self.steps = self.last = 0
+        return 0, {}
+
+    def step(self, action):
+        paid = action == 1 if self.pays == "one" else action != self.last
+        self.steps, self.last = self.steps + 1, action
+        return 0, float(paid), self.steps == 50, False, {}
+
+
+@pytest.mark.parametrize(("pays", "mode"), [("one", "greedy"), ("a change", "sampled")])
+def test_episodes_too_long_for_pairs_are_held_against_the_training_return(pays, mode):
+    keys = ("steps=6000", "seed=0", "threads=1", "rollout.workers=0", f"env.kwargs.pays={pays}")
+    trainer = Trainer(Config.load(*keys), env=Long)
+    assert trainer.train(progress=False).mode == mode and "in training" in trainer.mode_reason
