@@ -208,6 +208,7 @@ class Watch:
         self.markers = [f"{far}/marked.py:marked", "marked:marked", "marked"]
 
         self.seen = []
+        patch.delitem(sys.modules, "marked", raising=False)  # another test's would hide an import
         patch.setenv("MARKER_FILE", str(self.file))
         patch.setenv("TORCHDYNAMO_DISABLE", "1")  # for a sweep's job that is told to compile
         patch.setattr(sys, "path", sys.path.copy())

@@ -222,7 +222,8 @@ def test_an_entrant_that_trained_one_side_plays_only_that(held, refused):
 
     found = held(good, bad, ONE, *game)
     assert list(found["ratings"]) == [good, ONE, bad]
-    assert (found["scores"][good], found["returns"][good]) == ({bad: 1, ONE: 1}, {ONE: 1})
+    assert found["scores"][good] == {bad: 1, ONE: 0.75}  # as the cat it wins, and ONE draws
+    assert found["returns"][good] == {ONE: 1}
     assert {x["players"]["mouse"] for x in found["lineups"]} == {ONE}
     assert f"{good} does not play mouse. It was trained only for 'cat_0'." in found["notes"]
 
