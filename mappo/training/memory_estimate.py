@@ -31,6 +31,7 @@ from mappo.models.networks import Networks, OwnModels
 from mappo.models.players import GroupPolicy, initial_memory
 from mappo.models.random_player import RandomPlayer
 from mappo.replay.choice import switched_off
+from mappo.run.best import MOST_CANDIDATES
 from mappo.spaces import flat_width
 from mappo.spec import EnvSpec, Slots, View
 from mappo.system.torch_state import borrowed_torch_stream
@@ -140,8 +141,8 @@ def estimate(config: Config, spec: EnvSpec, sizes: Sizes) -> Footprint:
         rollout=cut.envs * (cut.length + VIEWS) * (sizes.stored + TARGET_BYTES * agents),
         weights=weights + copies,
         optimisers=5 * weights,  # the gradient, both moments, and a 64-bit index for each weight
-        checkpoints=2
-        * (state + cut.envs * sizes.memory),  # the newest, and the best one or the next
+        # The newest, and those that may turn out to be the best.
+        checkpoints=(1 + MOST_CANDIDATES) * (state + cut.envs * sizes.memory),
         # Not all are alive at once. A replay has its own, beside those of the call that it checks.
         activations=int(activations * (1.3 if threads or graphs else 0.8)),
         temporaries=max(step, gradients, 2 * state if cpu else 0),
