@@ -15,6 +15,7 @@ from mappo.models.networks import Networks
 from mappo.policy import Policy
 from mappo.run.plain_state import PlainState, State
 from mappo.system.ranks import Ranks
+from mappo.training.over_ranks import ModelAgreement
 
 Part = nn.Module | nn.Parameter
 _CONTAINERS = (dict, list, tuple)
@@ -28,26 +29,15 @@ class CallbackParameters:
         self, callbacks: Mapping[str, Any], networks: Networks, optimizer: Optimizer, ranks: Ranks
     ) -> None:
         self._callbacks, self._networks = callbacks, networks
-        self._optimizer, self._ranks = optimizer, ranks
-        self._agreed: set[Tensor] = set()  # equal on all ranks
+        self._optimizer, self._agreement = optimizer, ModelAgreement(ranks)
         self._waiting: dict[str, dict[str, Any]] = {}  # saved parts that have not been made yet
 
     def adopt(self) -> None:
         """Take up whatever the callbacks have made or replaced since the last call."""
         parts = self._take_up()
-        if self._ranks.size == 1:
-            return
-        tensors = {f"{k}{name}": x for k in parts for name, x in _tensors(parts[k]).items()}
-        mine = {(name, x.shape, x.requires_grad, x in self._agreed) for name, x in tensors.items()}
-        if different := {x[0] for theirs in self._ranks.gather(mine) for x in mine ^ theirs}:
-            raise UsageError(
-                f"{min(different)} was made, replaced or frozen on some ranks only. Do that in "
-                "the same way, and at the same update, on every rank."
-            )
-        for x in tensors.values():
-            if x not in self._agreed:
-                self._ranks.copy_first(x.detach())
-        self._agreed = set(tensors.values())
+        self._agreement.settle(
+            lambda: {f"{k}{name}": x for k in parts for name, x in _tensors(parts[k]).items()}
+        )
 
     def accounted_for(self) -> set[Tensor]:
         """The parameters that the trainer trains, and those of policies, which are to stay."""

@@ -88,7 +88,7 @@ class Loop:
         self._extras = self.collector.rollout.extras  # those of the latest update
         self.built_parameters = {p: p.requires_grad for p in networks.parameters()}
         self._last_request = history[-1] if history else None
-        self._agreement = ModelAgreement(networks, ranks)
+        self._agreement = ModelAgreement(ranks, networks.state_dict(keep_vars=True).values())
         self._choose_phases()
 
     def step(self, on_rollout: Callable[[Rollout], None] | None = None) -> dict[str, float]:
@@ -224,7 +224,7 @@ class Loop:
     def _prepared_update(self, rollout: Rollout, rates: Rates) -> Callable[[], dict[str, Tensor]]:
         """`Learner.update` or its replay, with its arguments."""
         tree_map(Tensor.fill_, self._rates, rates)
-        self._agreement.settle()
+        self._agreement.settle(lambda: self.networks.state_dict(keep_vars=True))
         if self._phases.update is not AS_WRITTEN:
             self.learner.follow_models(rollout)  # which cannot be part of a CUDA graph
         update = self._phases.update(self.learner.update, self.networks, rollout.extras)

@@ -1,7 +1,9 @@
 """What the ranks of a distributed run settle between a rollout and its update."""
 
+from collections.abc import Callable, Iterable, Mapping
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mappo.errors import UsageError
 from mappo.system.ranks import Ranks
@@ -18,15 +20,14 @@ def sum_over_ranks(sums: dict[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
 
 
 class ModelAgreement:
-    def __init__(self, networks: nn.Module, ranks: Ranks) -> None:
-        self._networks, self._ranks = networks, ranks
-        self._agreed = set(networks.state_dict(keep_vars=True).values())  # equal on all ranks
+    def __init__(self, ranks: Ranks, agreed: Iterable[Tensor] = ()) -> None:
+        self._ranks, self._agreed = ranks, set(agreed)  # those that are equal on all ranks
 
-    def settle(self) -> None:
+    def settle(self, named_tensors: Callable[[], Mapping[str, Tensor]]) -> None:
         """A layer that was added on every rank gets the first weights of rank 0."""
         if self._ranks.size == 1:
             return
-        tensors = self._networks.state_dict(keep_vars=True)
+        tensors = named_tensors()
         mine = {(k, x.shape, x.requires_grad, x in self._agreed) for k, x in tensors.items()}
         if different := {x[0] for theirs in self._ranks.gather(mine) for x in mine ^ theirs}:
             raise UsageError(
