@@ -85,8 +85,10 @@ def assert_logged_as_paid(trainer, ledger, updates):
             paid = [[totals[agent] for agent in group.agents] for totals in ended]
             logged = episodes.returns[episodes.ended].tolist()
             assert logged == [pytest.approx(row, abs=1e-4) for row in paid]
-            so_far = fmean(totals[agent] for totals in ledger[:-1] for agent in group.agents)
-            assert metrics[f"return/{name}"] == pytest.approx(so_far, abs=1e-4)
+            recent = ledger[-1 - metrics["episodes_averaged"] : -1]
+            assert len(recent) >= len(ended) == metrics["episodes"]
+            mean = fmean(totals[agent] for totals in recent for agent in group.agents)
+            assert metrics[f"return/{name}"] == pytest.approx(mean, abs=1e-4)
     assert len(ledger) > 3 and any(any(totals.values()) for totals in ledger[:-1])
 
 
