@@ -209,8 +209,8 @@ class Learner:
         return means((measure[k](batch.actors[k], x) for k in measure for x in blocks), self.ranks)
 
     def _blocks_in_order(self) -> list[Block]:
-        order = torch.arange(self.chunking.chunks, device=self.generator.device)
-        return [block for minibatch in self.chunking.deal(order) for block in minibatch]
+        minibatches = self.chunking.in_order(self.generator.device)
+        return [block for minibatch in minibatches for block in minibatch]
 
 
 def parameters(learner: ActorLearner | CriticLearner) -> list[Tensor]:

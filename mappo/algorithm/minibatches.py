@@ -4,8 +4,9 @@ A chunk is `chunk` consecutive steps of one environment, with all its agents. Fe
 have chunks of one step. Every shape is fixed: what does not divide is padded and masked.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from math import ceil
 from typing import TypeVar
@@ -17,6 +18,7 @@ from mappo.models.replayable import replayable
 from mappo.trees import tree_map
 
 T = TypeVar("T")
+WORTH_A_PASS = 1 / 32  # of `block_steps`: the work that costs as much as the calls of one more pass
 
 
 @replayable
@@ -62,48 +64,79 @@ class Chunking:
         return min(self.wanted_minibatches, self.chunks)
 
     @property
+    def counts(self) -> list[int]:
+        """How many chunks are whole, and how many the rollout's end cuts short, if any."""
+        whole = self.length // self.chunk * self.envs
+        return [count for count in (whole, self.chunks - whole) if count]
+
+    @property
     def minibatch_chunks(self) -> int:
-        return ceil(self.chunks / self.minibatches)
+        return sum(ceil(count / self.minibatches) for count in self.counts)
 
     @property
     def blocks(self) -> int:
         """How many a minibatch needs to keep within `block_steps`."""
-        return ceil(self.minibatch_chunks / max(1, self.block_steps // self.chunk))
+        return len(self._spans(shares=1))
 
     def epochs(
         self, count: int, generator: torch.Generator, shares: int = 1
     ) -> Iterator[list[Minibatch]]:
         """The minibatches of each epoch, shuffled anew unless there is only one."""
         if self.minibatches == 1:
-            yield from [
-                self.deal(torch.arange(self.chunks, device=generator.device), shares)
-            ] * count
+            yield from [self.in_order(generator.device, shares)] * count
             return
+        shuffled = partial(torch.randperm, generator=generator, device=generator.device)
         for _ in range(count):
-            order = torch.randperm(self.chunks, generator=generator, device=generator.device)
-            yield self.deal(order, shares)
+            yield self._deal(shuffled, shares)
 
-    def deal(self, order: Tensor, shares: int = 1) -> list[Minibatch]:
-        """Deal the chunks in this order. Every step is valid in exactly one block.
+    def in_order(self, device: torch.device, shares: int = 1) -> list[Minibatch]:
+        return self._deal(partial(torch.arange, device=device), shares)
 
-        Each block that `block_steps` asks for is cut further into `shares`.
+    def _deal(self, order: Callable[[int], Tensor], shares: int) -> list[Minibatch]:
+        """Every minibatch gets its part of the whole chunks, and then of the short ones.
+
+        Every step is valid in exactly one block.
         """
-        # Dealt like cards, so that no minibatch is more than one chunk short.
-        places = torch.arange(self.minibatch_chunks * self.minibatches, device=order.device)
-        places = places.view(-1, self.minibatches).T.contiguous()
-        chunks = order[places % self.chunks]  # [minibatches, n]
-        offsets = torch.arange(self.chunk, device=order.device)[:, None]
+        hands = [_hands(order(count), self.minibatches) for count in self.counts]
+        chunks, real = hands[0]  # [minibatches, n]
+        for short, real_short in hands[1:]:  # from the other end, so that no minibatch is empty
+            chunks = torch.cat([chunks, short.flip(0) + self.counts[0]], 1)
+            real = torch.cat([real, real_short.flip(0)], 1)
+        offsets = torch.arange(self.chunk, device=chunks.device)[:, None]
         times = (chunks // self.envs * self.chunk)[:, None] + offsets  # [minibatches, chunk, n]
         padded = self.length % self.chunk or self.chunks % self.minibatches
-        valid = (times < self.length) & (places < self.chunks)[:, None]
+        valid = ((times < self.length) & real[:, None])[..., None]
         rows = times.clamp(max=self.length - 1) * self.envs + (chunks % self.envs)[:, None]
-
-        blocks = min(self.blocks * shares, self.minibatch_chunks)
-        edges = [self.minibatch_chunks * i // blocks for i in range(blocks + 1)]
+        spans = self._spans(shares)
         return [
             [
-                Block(chunks[i, a:b], rows[i, :, a:b], valid[i, :, a:b, None] if padded else None)
-                for a, b in pairwise(edges)
+                Block(chunks[i, n], rows[i, :steps, n], valid[i, :steps, n] if padded else None)
+                for steps, n in spans
             ]
             for i in range(self.minibatches)
         ]
+
+    def _spans(self, shares: int) -> list[tuple[int, slice]]:
+        """Each block's steps, and its place among a minibatch's chunks.
+
+        Each block that `block_steps` asks for is cut further into `shares`. The short chunks are
+        padded to the others' length, unless that would cost more than a pass of their own.
+        """
+        total, rest = self.minibatch_chunks, self.length % self.chunk
+        whole = ceil(self.counts[0] / self.minibatches)
+        apart = (total - whole) * (self.chunk - rest) >= WORTH_A_PASS * self.block_steps
+        count = whole if apart else total
+        spans = self._cut(0, count, self.chunk, shares)
+        return spans + self._cut(count, total - count, rest, 1) if apart else spans
+
+    def _cut(self, start: int, count: int, steps: int, shares: int) -> list[tuple[int, slice]]:
+        blocks = min(ceil(count / max(1, self.block_steps // steps)) * shares, count)
+        edges = [start + count * i // blocks for i in range(blocks + 1)]
+        return [(steps, slice(a, b)) for a, b in pairwise(edges)]
+
+
+def _hands(order: Tensor, hands: int) -> tuple[Tensor, Tensor]:
+    """Deal like cards, so that no hand is more than one short. Also says which are no padding."""
+    places = torch.arange(ceil(len(order) / hands) * hands, device=order.device)
+    places = places.view(-1, hands).T.contiguous()
+    return order[places % len(order)], places < len(order)

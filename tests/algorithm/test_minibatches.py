@@ -19,7 +19,7 @@ def test_any_sizes_use_each_step_once_from_its_chunks_memory(
         for block in minibatch:
             steps = block.steps(stamps)
             valid = block.without_padding(steps >= 0)
-            counted = block.memory(stamps[::chunk]) + torch.arange(chunk)[:, None, None]
+            counted = block.memory(stamps[::chunk]) + torch.arange(len(steps))[:, None, None]
             assert torch.equal(steps[valid], counted[valid])
             assert steps.numel() <= max(chunk, chunking.block_steps)
             used += steps[valid].tolist()
@@ -32,3 +32,16 @@ def test_each_epoch_is_dealt_anew():
     stamps = torch.arange(64).view(8, 8)
     first, second = (x[0][0].steps(stamps).flatten() for x in chunking.epochs(2, generator))
     assert set(first.tolist()) != set(second.tolist())
+
+
+def test_many_short_chunks_are_not_padded_and_the_minibatches_stay_the_same():
+    stamps, found = torch.arange(32 * 128).view(32, 128, 1), []
+    for block_steps in (5000, 10**6):
+        chunking = Chunking(32, 128, 10, 4, block_steps)
+        (epoch,) = chunking.epochs(1, torch.Generator().manual_seed(0))
+        shapes = [tuple(block.rows.shape) for block in epoch[0]]
+        assert shapes == ([(10, 96), (2, 32)] if block_steps == 5000 else [(10, 128)])
+        steps = [(x.steps(stamps), x) for x in epoch[0]]
+        found.append({int(y) for x, block in steps for y in x[block.without_padding(x >= 0)]})
+    assert found[0] == found[1]
+    assert len(found[0]) == 32 * 128 // 4
