@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -17,15 +18,16 @@ from mappo.errors import UsageError, warn
 from mappo.models.networks import Maker, Networks, OwnModels, require_float32
 from mappo.policy import Policy
 from mappo.run.checkpoints import Counters
-from mappo.run.folder import refuse_existing
 from mappo.run.progress import ProgressView
-from mappo.run.resume import Origin, reopen
+from mappo.run.resume import Origin, reopen, resumed_config
+from mappo.run.start import start
 from mappo.system import signals
 from mappo.system.global_streams import seeded_streams
 from mappo.system.ranks import Ranks
 from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import torch_threads
 from mappo.training.assembly import assemble, policy_of
+from mappo.training.describe_run import describe_program
 from mappo.training.envs import TrainingEnvs
 from mappo.training.lifecycle import Phase
 from mappo.training.manual_changes import script_notes
@@ -44,6 +46,9 @@ class Trainer:
     `actor` and `critic` are module classes, or functions that build a module, in place of the
     `model.*` keys of those names. `callbacks` is a `Callback`, or a list of callbacks and of
     functions `f(trainer, metrics)`, which run in that order.
+
+    `continue_run=True` is `--continue`: if `config.run_dir` holds the run already, it goes on from
+    there. By default only a job that SLURM or torchrun has started again continues its own run.
     """
 
     config: Config
@@ -64,12 +69,16 @@ class Trainer:
         actor: Maker | None = None,
         critic: Maker | None = None,
         callbacks: Callbacks = (),
+        continue_run: bool | Literal["auto"] = "auto",
     ) -> None:
         if not isinstance(config, Config):
             raise UsageError(f"Trainer takes a Config, such as Config.load({config!r}).")
-        refuse_existing(config.run_dir)
         config = config if env is None else without_default_preset(config)
-        self._build(Origin(config), env, OwnModels(encoder, actor, critic), callbacks)
+        own = OwnModels(encoder, actor, critic)
+        callbacks = list(callbacks) if isinstance(callbacks, Iterator) else callbacks
+        program = partial(describe_program, env, own, callbacks)
+        with start(config, continue_run, Ranks.current(), program) as origin:
+            self._build(origin, env, own, callbacks)
 
     @classmethod
     def resume(
@@ -91,7 +100,7 @@ class Trainer:
         and attributes.
         """
         trainer, words = cls.__new__(cls), (*overrides, "trust=true") if trust else overrides
-        with reopen(Path(run), words, Ranks.current()) as origin:
+        with reopen(Path(run), partial(resumed_config, overrides=words), Ranks.current()) as origin:
             trainer._build(origin, env, OwnModels(encoder, actor, critic), callbacks)
         return trainer
 
@@ -264,3 +273,10 @@ class Trainer:
     def _seeded(self, stream: str, *more: int) -> AbstractContextManager[None]:
         """Whatever the user's code draws from the global streams follows the run's seed."""
         return seeded_streams(stream_seed(self.parts.plan.seed, stream, *more), self.parts.device)
+
+
+def trainer_from(origin: Origin) -> Trainer:
+    """For the command line, which must know the run's seed before the user's files are imported."""
+    trainer = Trainer.__new__(Trainer)
+    trainer._build(origin, None, OwnModels(None, None, None), ())
+    return trainer

@@ -6,11 +6,12 @@ import shlex
 import signal
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import Config, key_help, parse_overrides, presets
-from mappo.errors import RunError
+from mappo.errors import RunError, UsageError
 from mappo.system.signals import Terminated, sigterm_raises
 
 if TYPE_CHECKING:
@@ -26,12 +27,20 @@ def run(words: list[str]) -> None:
     )
     parser.add_argument("--resume", metavar="RUN", help="continue a run from its last checkpoint")
     parser.add_argument(
+        "--continue",
+        dest="continue_run",
+        action="store_true",
+        help="start the run in run_dir, or continue it if it is there",
+    )
+    parser.add_argument(
         "--trust", action="store_true", help="let another's run choose code and paths"
     )
     parser.add_argument("--list", action="store_true", help="show the presets and the tasks")
     flags, words = parser.parse_known_args(words)
     if flags.list:
         return _list()
+    if flags.resume is not None and flags.continue_run:
+        raise UsageError("--resume continues a run by itself. Drop --continue.")
     if flags.resume is None:
         config = Config.load(*words).replace({"trust": True} if flags.trust else {})
     else:
@@ -42,7 +51,7 @@ def run(words: list[str]) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         if flags.resume is None:
-            _begin(config)
+            _begin(config, flags.continue_run)
         else:
             _resume(flags.resume, words, flags.trust)
     except Terminated:
@@ -52,15 +61,20 @@ def run(words: list[str]) -> None:
         raise RunError(f"The run was ended by sys.exit({stop.code!r}) in:\n{where}") from stop
 
 
-def _begin(config: Config) -> None:
+def _begin(config: Config, continue_run: bool) -> None:
     from mappo.cli.launch import process_group
-    from mappo.trainer import Trainer
+    from mappo.run.start import start
+    from mappo.trainer import trainer_from
 
     with process_group(config.device) as ranks:
-        if config.seed == "auto":
-            config = config.replace({"seed": ranks.gather(secrets.randbelow(1_000_000))[0]})
-        _seed_globals(int(config.seed) + ranks.rank)  # for constructors that draw
-        _train(Trainer(config), ranks.rank)
+        with start(config, continue_run or "auto", ranks) as origin:
+            seed = origin.config.seed
+            if seed == "auto":
+                seed = ranks.gather(secrets.randbelow(1_000_000))[0]
+                origin = replace(origin, config=origin.config.replace({"seed": seed}))
+            _seed_globals(seed + ranks.rank)  # for constructors that draw
+            trainer = trainer_from(origin)
+        _train(trainer, ranks.rank)
 
 
 def _resume(run: str, overrides: list[str], trust: bool) -> None:

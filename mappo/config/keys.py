@@ -14,7 +14,7 @@ from mappo.config.overrides import read_overrides
 from mappo.config.provenance import Provenance
 from mappo.config.roles import Role
 from mappo.config.section import Section, keys_of, some_keys
-from mappo.config.settings import apply, read_settings
+from mappo.config.settings import Setting, apply, read_settings
 from mappo.config.values import NUMBER, Choice, Flag, Numbers, Plain, Text, Texts
 from mappo.errors import UsageError
 
@@ -493,10 +493,14 @@ def revised(config: Config, changes: Mapping[str, Any]) -> Config:
     return Config(**tree)._with(config._provenance)
 
 
-def of_run(config: Config, run: Path) -> Config:
-    """The config as one that `run` names, so that its code is imported only if that is trusted."""
+def of_run(config: Config, run: Path, own: Mapping[str, Any] | None = None) -> Config:
+    """The config as one that `run` names, so that its code is imported only if that is trusted.
+
+    `own` has those of its settings that are the user's word all the same.
+    """
     given = config.model_dump(exclude_unset=True, exclude=set(sources.NEVER_INHERITED))
-    return Config(**given)._with(Provenance(run))
+    changes = (Setting(tuple(name.split(".")), x) for name, x in (own or {}).items())
+    return Config(**given)._with(Provenance(run, changes=tuple(changes)))
 
 
 def run_of(config: Config) -> Path | None:

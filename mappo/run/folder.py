@@ -16,6 +16,7 @@ from mappo.run.atomic import PARTIAL, write_atomically
 from mappo.run.locks import try_lock
 from mappo.run.record import CONFIG, RECORD
 
+RUNS = Path("runs")  # where a run without a `run_dir` goes
 _SIGNS_OF_A_RUN = (CONFIG, "metrics.jsonl", "checkpoints", "policy.safetensors")
 _locked: weakref.WeakSet["RunFolder"] = weakref.WeakSet()  # by this process
 
@@ -109,14 +110,18 @@ class RunFolder:
         return False
 
 
-def refuse_existing(run_dir: str | None) -> None:
-    path = Path(os.path.expanduser(run_dir or ""))
+def holds_run(path: Path) -> bool:
     signs = list(_SIGNS_OF_A_RUN)
     if "signature" not in record.entries(path):  # ours alone is left by a start that was killed
         signs.append(RECORD)
-    if run_dir and any(os.path.lexists(path / name) for name in signs):
+    return any(os.path.lexists(path / name) for name in signs)
+
+
+def refuse_existing(run_dir: str | None) -> None:
+    if run_dir and holds_run(Path(os.path.expanduser(run_dir))):
         raise UsageError(
-            f"{run_dir} already holds a run. Continue it with --resume, or choose another run_dir."
+            f"{run_dir} already holds a run. Continue it with --resume or --continue (in Python, "
+            "continue_run=True), or choose another run_dir."
         )
 
 
@@ -134,7 +139,7 @@ def find_run(path: str | Path) -> Path:
 def _next_free(name: str) -> Path:
     name = re.sub(rf"[^{letters(name)}.-]+", "_", name).strip("._")[:100]
     # A file system counts a name's length in bytes.
-    runs, name = Path("runs"), name.encode()[:240].decode(errors="ignore") or "run"
+    runs, name = RUNS, name.encode()[:240].decode(errors="ignore") or "run"
     runs.mkdir(exist_ok=True)
     found = (re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name) for path in runs.iterdir())
     number = max((int(match[1]) for match in found if match), default=0) + 1

@@ -31,7 +31,7 @@ MANUAL = "by_hand."  # starts those that note what a script changed outside the 
 _PACKAGES = ("mappo", "torch", "numpy", "gymnasium", "pettingzoo")
 _TEXTS = TypeAdapter(dict[str, str])
 _SHAPES: dict[str, TypeAdapter[Any]] = {
-    **dict.fromkeys(("in_code", "variables", "sources"), _TEXTS),
+    **dict.fromkeys(("in_code", "variables", "sources", "asked"), _TEXTS),
     "files": TypeAdapter(dict[str, dict[str, str]]),
     "auto": TypeAdapter(dict[str, Any]),
     "earlier": TypeAdapter(list[Any]),
@@ -48,6 +48,7 @@ class RunRecord:
     variables: dict[str, str] = field(default_factory=dict)  # the settings that such code reads
     sources: dict[str, str] | None = None  # checksums of the user's files and of fixed opponents
     auto: dict[str, Any] = field(default_factory=dict)  # the values that fitted its machine
+    asked: dict[str, str] | None = None  # what its command said, where the run chose for itself
     stopped_at: int | None = None  # the steps at which `trainer.stop()` ended it
     lost: str | None = None  # what config.yaml lacks, as a sentence
     unreadable: str | None = None  # why config.yaml cannot be read

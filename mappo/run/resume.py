@@ -1,7 +1,7 @@
 """Opening a run again: its config with the allowed changes, its lock and its newest checkpoint."""
 
 import warnings
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from mappo.errors import MappoWarning, UsageError
 from mappo.run import checkpoints, trust
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.folder import RunFolder, find_run
+from mappo.run.jobs import JobMark
 from mappo.run.locks import LOCK
 from mappo.run.record import CONFIG, RECORD, RunRecord
 from mappo.system.ranks import Ranks
@@ -27,6 +28,9 @@ class Origin:
     record: RunRecord | None = None
     folder: RunFolder | None = None  # on rank 0
     checkpoint: Checkpoint | None = None
+    asked: Config | None = None  # a new run's config, before anything was chosen for it
+    job: JobMark | None = None  # if SLURM or torchrun may start its command again
+    continued: bool = False  # by the command that began it, and not by a resume
 
     @property
     def run(self) -> Path | None:
@@ -34,12 +38,12 @@ class Origin:
 
 
 @contextmanager
-def reopen(run: Path, overrides: Iterable[str], ranks: Ranks) -> Iterator[Origin]:
+def reopen(run: Path, configure: Callable[[RunRecord], Config], ranks: Ranks) -> Iterator[Origin]:
     """If the block fails, the run is as it was and unlocked; if not, the caller owns the folder."""
-    path, overrides = _find(run), list(overrides)
+    path = _find(run)
     record = RunRecord.read(path)
-    stored, config = record.current_config(), resumed_config(record, overrides)
-    _check_changes(record, config, parse_overrides(overrides))
+    stored, config = record.current_config(), configure(record)
+    _check_changes(record, config)
     trust.refuse_links(path, config.trust)
     with ExitStack() as undo:
         folder = None if ranks.rank else undo.enter_context(closing(RunFolder(path)))
@@ -58,7 +62,8 @@ def reopen(run: Path, overrides: Iterable[str], ranks: Ranks) -> Iterator[Origin
             flags = checkpoint.frozen.items()
             frozen = {k: x for k, x in flags if not was_set(config, f"per_group.{k}.frozen")}
             checkpoint = replace(checkpoint, frozen=frozen)
-        yield Origin(revised(config, {"run_dir": str(path)}), record, folder, checkpoint)
+        config = revised(config, {"run_dir": str(path)})
+        yield Origin(config, record, folder, checkpoint, job=JobMark.read(path))
         for file in damaged if folder else ():
             file.replace(file.with_suffix(".damaged"))
         undo.pop_all()
@@ -95,7 +100,7 @@ def _find(run: Path) -> Path:
     return path
 
 
-def _check_changes(record: RunRecord, config: Config, given: Container[str]) -> None:
+def _check_changes(record: RunRecord, config: Config) -> None:
     """Neither its file nor the user's words may turn the run into another experiment."""
     run, edits = record.folder, record.edits()
     if fixed := [edits[key] for key in _forbidden(record.config, record.written)]:
@@ -113,7 +118,7 @@ def _check_changes(record: RunRecord, config: Config, given: Container[str]) -> 
             f"init_from={run}. It can change {', '.join(settings(Config(), RESUMABLE))}, fixed.*, "
             "per_group.GROUP.frozen and callbacks.NAME.id."
         )
-    for note in record.notes(Role.CODE, but=given):
+    for note in record.notes(Role.CODE, but=[key for key in edits if was_set(config, key)]):
         warnings.warn(note, MappoWarning, stacklevel=5)
 
 

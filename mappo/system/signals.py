@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 stop a run at once, except while it is saving."""
+"""Ctrl-C, SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2 stop a run at once, except while it is saving."""
 
 import ctypes
 import signal
@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-# A closed terminal and a scheduler's warning. Either may come twice, and then means no more haste.
-NOTICES = tuple(getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name))
+# A closed terminal and a scheduler's warnings. Each may come twice, and then means no more haste.
+NOTICES = tuple(x for x in signal.Signals if x.name in ("SIGHUP", "SIGUSR1", "SIGUSR2"))
 STOPPING = (signal.SIGINT, signal.SIGTERM, *NOTICES)
 
 _system_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
@@ -17,14 +17,14 @@ _system_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
 
 
 class Terminated(SystemExit):
-    """To SIGTERM, SIGHUP and SIGUSR1 what `KeyboardInterrupt` is to Ctrl-C."""
+    """To SIGTERM and the `NOTICES` what `KeyboardInterrupt` is to Ctrl-C."""
 
     def __init__(self, number: int = signal.SIGTERM) -> None:
         super().__init__(128 + number)
 
 
 def sigterm_raises() -> AbstractContextManager[None]:
-    """So do SIGHUP and SIGUSR1. A signal that the program handles or ignores is left to it."""
+    """So do the `NOTICES`. A signal that the program handles or ignores is left to it."""
     stopping = False
 
     def stop(number: int, _: Any) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from mappo.callbacks import by_name
 from mappo.config import Config
 from mappo.config.keys import as_stored, from_yaml, is_frozen, opponents_named
 from mappo.errors import UsageError, listing
@@ -16,9 +17,11 @@ from mappo.models.networks import OwnModels
 from mappo.run import migrations, sources, trust
 from mappo.run.identity import Identity
 from mappo.run.in_code import describe
+from mappo.run.jobs import JobMark
 from mappo.run.record import MANUAL, RESUMED, RunRecord
 from mappo.run.repeat import left_out, naming_key, repeat_notes
 from mappo.run.resume import Origin, chosen_values
+from mappo.run.start import asked_values
 from mappo.system.imports import found_at, loaded_source, source_of
 from mappo.training.build import RunParts
 
@@ -31,6 +34,8 @@ NOTES = (RESUMED, MANUAL)  # start the keys of `in_code` that name no object
 class RunDescription:
     identity: Identity
     auto: dict[str, object]  # the values that were chosen to fit the machine
+    asked: dict[str, str] | None  # what its command said, where the run chose for itself
+    job: JobMark | None
     claims: list[str]  # what the run signs
     modules: dict[str, ModuleType]  # by the file or module that an import string names
 
@@ -38,7 +43,8 @@ class RunDescription:
         """For `run.json`."""
         found = {name: getattr(self.identity, name) for name in ("in_code", "variables", "sources")}
         signed = trust.signed_entries(self.claims, sources.places(self.modules, run))
-        return {"auto": self.auto} | found | signed
+        job = self.job.entry(run) if self.job else {}
+        return {"auto": self.auto, "asked": self.asked} | job | found | signed
 
     def add_in_code(self, entries: dict[str, str]) -> None:
         self.identity = replace(self.identity, in_code=self.identity.in_code | entries)
@@ -71,6 +77,13 @@ def given_in_code(
     return given
 
 
+def describe_program(env: object, own: OwnModels, callbacks: Any) -> object:
+    """What a script adds to a config, to know its command again. Its code may have been edited."""
+    parts = [env, *own.common.values(), *by_name(callbacks, ()).values()]
+    found = [describe(part) if part is not None else None for part in parts]
+    return sys.argv, [x and (x.text, x.variables | {"code": ""}) for x in found]
+
+
 def describe_run(
     origin: Origin, config: Config, parts: RunParts, given: Mapping[str, Any]
 ) -> tuple[RunDescription, list[str]]:
@@ -96,10 +109,12 @@ def describe_run(
     identity = Identity(as_stored(config).to_yaml(), in_code, variables, checksums, held)
     if origin.record:
         identity, notes = _carried_on(origin, origin.record, identity)
+        asked = origin.record.asked
     else:
         notes = repeat_notes(origin.config, given)
+        asked = asked_values(origin.asked or origin.config, config)
     auto, claims = chosen_values(origin.config, config), trust.vouched_claims(config, models)
-    return RunDescription(identity, auto, claims, modules), notes
+    return RunDescription(identity, auto, asked, origin.job, claims, modules), notes
 
 
 def _carried_on(origin: Origin, record: RunRecord, now: Identity) -> tuple[Identity, list[str]]:

@@ -26,7 +26,7 @@ from tests.support.processes import PATIENCE, Process
 from tests.support.runs import FAULTY, PYTHON, saved
 from tests.support.trainers import TINY, tiny, trained
 
-NOTICES = [signal.SIGHUP, signal.SIGUSR1]
+NOTICES = [signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
 COLUMNS = 120
 
 
@@ -140,6 +140,7 @@ def with_own_handlers():
 
     signal.signal(signal.SIGHUP, lambda number, _: calls.append(number))
     faulthandler.register(signal.SIGUSR1, 2)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     trained(callbacks=[send])
     for number in (*NOTICES, signal.SIGTERM):
         signal.raise_signal(number)

@@ -1,0 +1,98 @@
+"""The programs that start a command, and may start it again: SLURM and torchrun."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from mappo.system.ranks import Ranks
+
+# With its number, these tell a job from one that had that number on another cluster, or earlier.
+_SLURM_JOB = ("CLUSTER_NAME", "JOB_NAME", "SUBMIT_HOST", "SUBMIT_DIR")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One of the times that a job is started. All commands of a job script share it."""
+
+    slurm_job: str | None
+    requeues: int  # of that job, so far
+    allocation: str | None  # differs between any two attempts under SLURM, where that is known
+    workers: dict[str, str]  # by torchrun process, on any host, one that it started for this
+    time: float  # when the command started
+
+    @classmethod
+    def current(cls, ranks: Ranks) -> "Attempt | None":
+        """That of rank 0, on every rank. None if nothing would start this command again."""
+        requeues = os.environ.get("SLURM_RESTART_COUNT", "")
+        workers = {k: x for each in ranks.gather(_torchrun_workers()) for k, x in each.items()}
+        own = cls(
+            slurm_job=_slurm_job(ranks),
+            requeues=int(requeues) if requeues.isdecimal() else 0,
+            allocation=_allocation(),
+            workers=workers,
+            time=time.time(),
+        )
+        first = ranks.gather(own)[0]
+        return first if first.slurm_job or first.workers else None
+
+    def restarts(self, earlier: "Attempt") -> bool:
+        """Whether this is a later attempt of the same job.
+
+        torchrun's own id and count cannot tell: ids are reused, and each host counts for itself.
+        """
+        if self._shares_job_with(earlier) and self.requeues > earlier.requeues:
+            return True
+        return any(earlier.workers.get(k, worker) != worker for k, worker in self.workers.items())
+
+    def took_number_of(self, other: "Attempt") -> bool:
+        """Whether this belongs to a new job, to which SLURM has given the number of `other`."""
+        is_later = self.time > other.time and self.requeues <= other.requeues
+        is_known = bool(self.allocation and other.allocation)
+        is_apart = is_known and self.allocation != other.allocation
+        return self._shares_job_with(other) and is_later and is_apart
+
+    def _shares_job_with(self, other: "Attempt") -> bool:
+        return self.slurm_job is not None and self.slurm_job == other.slurm_job
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _slurm_job(ranks: Ranks) -> str | None:
+    def told(name: str) -> str:
+        return os.environ.get(f"SLURM_{name}", "")
+
+    if not told("JOB_ID"):
+        return None
+    number = told("JOB_ID")
+    if told("ARRAY_TASK_ID"):
+        number = f"{told('ARRAY_JOB_ID')}_{told('ARRAY_TASK_ID')}"
+    task = told("PROCID") if ranks.size == 1 else ""  # the tasks of one srun may each train alone
+    return " ".join(filter(None, [number, task, *map(told, _SLURM_JOB)]))
+
+
+def _allocation() -> str | None:
+    """Older versions of SLURM give no start time. Outside srun, they name the script's process."""
+    script = None if "SLURM_STEP_ID" in os.environ else os.environ.get("SLURM_TASK_PID")
+    return os.environ.get("SLURM_JOB_START_TIME", script)
+
+
+def _torchrun_workers() -> dict[str, str]:
+    """torchrun gives each worker a session of its own, also one that is a script around us."""
+    if under_torchrun():
+        with suppress(psutil.Error):
+            worker = psutil.Process(os.getsid(0) if hasattr(os, "getsid") else None)
+            restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+            return {_name(psutil.Process(worker.ppid())): f"{worker.pid} {restarts}"}
+    return {}
+
+
+def _name(process: psutil.Process) -> str:
+    """Which no other process ever has. The start is counted from the boot, as clocks get set."""
+    started = process.create_time() - psutil.boot_time()
+    return f"{socket.gethostname()} {process.pid} {started:.2f} {os.environ['TORCHELASTIC_RUN_ID']}"
