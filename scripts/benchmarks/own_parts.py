@@ -1,4 +1,6 @@
-"""What a user might bring: plain models, and tasks with large or deeply nested spaces."""
+"""What a user might bring: plain models, pictures, and tasks with large or nested spaces."""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +42,15 @@ class WideActor(nn.Module):
 
     def forward(self, inputs: mappo.Inputs, memory: None) -> torch.Tensor:
         return self.head(self.second(self.first(inputs.features).relu()).relu())
+
+
+def small_pistonball() -> Any:
+    """As in PettingZoo's tutorials: one colour, 84 x 84 pixels, and the last three frames."""
+    import supersuit
+    from pettingzoo.butterfly.pistonball import pistonball
+
+    env = supersuit.color_reduction_v0(pistonball.parallel_env(), mode="B")
+    return supersuit.frame_stack_v1(supersuit.resize_v1(env, x_size=84, y_size=84), 3)
 
 
 class Still:

@@ -10,6 +10,7 @@ from mappo.cli.terminal import complain
 
 # The same torch and environment as ours. RLlib pins a Gymnasium of its own, so no more is held.
 TORCH, MPE2 = f"torch=={version('torch').partition('+')[0]}", "mpe2==1.2.0"
+NAMES = ("BenchMARL", "RLlib")
 INSTALLS = {
     # BenchMARL also asks for torchvision, which only its videos need.
     "benchmarl": [
@@ -18,6 +19,7 @@ INSTALLS = {
     ],
     "rllib": [[TORCH, "ray[rllib]==2.61.0", MPE2]],
 }
+SUPERSUIT = ["supersuit==3.11.0", "tinyscaler==1.2.8"]
 # The peers get the allocator settings that the mappo command gives itself.
 KEEP_FREED = ["env", f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={512 << 20}"]
 # Ray looks for network addresses when it starts, so it gets a network with only a loopback.
@@ -51,14 +53,27 @@ def commands(workloads: Iterable[str], folder: Path, device: str) -> dict[str, l
     return found
 
 
+def supersuit(folder: Path) -> Path:
+    """A folder to import SuperSuit from. Only one workload needs it, so no extra lists it."""
+    target = folder / "supersuit"
+    if not target.exists():
+        complain(f"installing SuperSuit in {target}")
+        _pip(sys.executable, ["--no-deps", "--target", str(target), *SUPERSUIT])
+    return target
+
+
 def _installed(peer: str, folder: Path) -> str:
     python, done = str(folder / peer / "bin" / "python"), folder / peer / "installed"
     if not done.exists():
         complain(f"installing {peer} in {folder / peer}")
         subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
-        pip = [python, "-m", "pip", "install", "--quiet"]
         for packages in INSTALLS[peer]:
-            if subprocess.run([*pip, *packages], stdout=sys.stderr).returncode:
-                sys.exit(f"pip could not install {peer}, and says why above. Or leave out --peers.")
+            _pip(python, packages)
         done.touch()
     return python
+
+
+def _pip(python: str, words: list[str]) -> None:
+    command = [python, "-m", "pip", "install", "--quiet", *words]
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        sys.exit(f"pip could not install {' '.join(words)}, and says why above.")
