@@ -31,6 +31,8 @@ WORKLOADS = {
     "ENCODER": Workload(f"{PAPER} model.encoder={OWN}:plain_encoder", 1.52),
     "ACTOR": Workload(f"{PAPER} model.actor={OWN}:PlainActor replay=all", 1.52),
     "DEFAULTS": Workload("env.id=mappo/spread", count_launches=True),
+    "DEFAULTS-GRU": Workload("env.id=mappo/spread model.memory=gru"),
+    "DEFAULTS-LSTM": Workload("env.id=mappo/spread model.memory=lstm"),
     "LONG": Workload("env.id=mappo/spread rollout.envs=16 rollout.length=25"),
     "LEAGUE": Workload("env.id=mappo/tag league.past=0.5 league.size=16 league.every_steps=1"),
     "RWARE": Workload("rware"),
@@ -62,7 +64,7 @@ WORKLOADS = {
 }
 SUITES = {
     "core": ["MLP", "GRU", "ENCODER", "ACTOR", "DEFAULTS"],
-    "tasks": ["RWARE", "SMAX-SPEED", "GRU", "LSTM", "BATTLE"],
+    "tasks": ["RWARE", "SMAX-SPEED", "DEFAULTS-GRU", "DEFAULTS-LSTM", "BATTLE"],
     "playing": ["ACT", "ACT-GRU", "EVAL", "EVAL-PYTHON"],
     "workers": ["PYTHON", "PYTHON-0", "MPE2-ALONE"],
     "scale": ["AGENTS-40", "AGENTS-400", "BASE", "ENVS-X10", "LENGTH-X10"],
