@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Without cached bytecode, every process that a test starts would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-quick lint pytest test-gpu
+.PHONY: train test test-quick lint pytest test-gpu test-slurm test-hosts
 
 # make train ARGS="spread-gru seed=1"
 train: .venv/base
@@ -33,6 +33,14 @@ pytest: .venv/dev
 # make test-gpu ARGS=--cpu runs the same checks with no GPU, at small sizes.
 test-gpu: .venv/dev
 	$(BIN)/python scripts/test_gpu.py $(ARGS)
+
+# Needs the packages that the script names.
+test-slurm: .venv/dev
+	$(BIN)/python scripts/local_slurm.py $(BIN)/pytest -q tests/cluster/*slurm*.py $(ARGS)
+
+# Needs root and iproute2.
+test-hosts: .venv/dev
+	$(BIN)/pytest -q tests/cluster/two_hosts.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -15,6 +15,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from mappo.cli import main, process
 from mappo.cli.terminal import complain
 from mappo.config import Config
@@ -23,15 +25,17 @@ from mappo.config.roles import Role
 from mappo.errors import MappoError, UsageError
 from mappo.run.atomic import write_atomically, writing
 from mappo.run.record import CONFIG, RunRecord
+from mappo.studies.child import SAVING_SECONDS, Order
 from mappo.studies.scores import SCORE, Scoring, read_score, score_document
 
 
 def run() -> int:
-    order = json.loads(sys.stdin.readline())
+    order = TypeAdapter(Order).validate_python(json.loads(sys.stdin.readline()))
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # an environment that reads must not wait on it
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_stop_with, args=(pipe, order["saving_seconds"]), daemon=True).start()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    threading.Thread(target=_stop_with, args=(pipe,), daemon=True).start()
     process.spin_briefly()
     process.import_for_good("mappo.trainer")
 
@@ -42,17 +46,19 @@ def run() -> int:
         return 1
 
 
-def _carry_out(order: dict[str, Any]) -> int:
-    folder = Path(order["folder"]).absolute()
+def _carry_out(order: Order) -> int:
+    from mappo.studies.jobs import is_trained
+
+    folder = Path(order.folder).absolute()
     with ExitStack() as stack:
         with writing(Path("a temporary file")):
             file = Path(stack.enter_context(TemporaryDirectory()), "config.yaml")
-            file.write_text(order["config"], "utf-8")
+            file.write_text(order.config, "utf-8")
         config = Config.load(file)
-        code = _train(folder, file, config, order["keys"]) if order["train"] else 0
-    if code or not order["scoring"]:
+        code = 0 if is_trained(folder, config) else _train(folder, file, config, order.keys)
+    if code or not order.scoring:
         return code
-    return _score(folder, config, Scoring(**order["scoring"]), order["scoring_sources"])
+    return _score(folder, config, order.scoring, order.scoring_sources)
 
 
 def _train(folder: Path, file: Path, config: Config, keys: dict[str, Any]) -> int:
@@ -89,11 +95,12 @@ def _trust(folder: Path, config: Config) -> list[str]:
     return []
 
 
-def _stop_with(pipe: int, saving_seconds: float) -> None:
+def _stop_with(pipe: int) -> None:
     os.read(pipe, 1)  # returns when the sweep asks, or has died
+    # SLURM may have told the run already, and a SIGTERM after that would cut its saving short.
     # Sent to the process, it could reach another thread and leave the main one blocked.
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    time.sleep(saving_seconds)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
+    time.sleep(SAVING_SECONDS)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

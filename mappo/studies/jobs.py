@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mappo.config import Config
@@ -11,6 +11,7 @@ from mappo.run import checkpoints
 from mappo.run.policy_file import POLICY
 from mappo.run.record import RunRecord
 from mappo.studies.changed_code import changed_since
+from mappo.studies.child import Order
 from mappo.studies.gpus import GPU
 from mappo.studies.manifest import LOG
 from mappo.studies.notes import some
@@ -36,6 +37,26 @@ class Job:
     @property
     def log(self) -> Path:
         return self.folder / LOG
+
+    def left(self) -> "Job | None":
+        """What its folder still lacks of it, if anything."""
+        if not is_trained(self.folder, self.config):
+            return self
+        score = read_score(self.folder, checkpoints.saved_steps(self.folder))
+        if self.scoring is None or _is_current(score, self.scoring, self.needs):
+            return None
+        return replace(self, train=False)
+
+    def order(self, keys: dict[str, int | str]) -> Order:
+        sources = self.needs.scoring_sources
+        return Order(str(self.folder), self.config.to_yaml(), keys, self.scoring, sources)
+
+
+@dataclass(frozen=True)
+class Failure:
+    job: Job
+    problem: str
+    logs: list[Path]
 
 
 @dataclass(frozen=True)
@@ -77,17 +98,18 @@ def missing_jobs(
     for seed in sweep.seeds:
         for variant, need in zip(sweep.variants, needs, strict=True):
             folder, config = sweep.run_folder(variant, seed), variant.config.replace({"seed": seed})
-            steps, record = checkpoints.saved_steps(folder), _record(folder)
-            done = steps >= config.steps or (record is not None and steps == record.stopped_at)
-            train = not done or not (folder / POLICY).is_file()
             count = need.episodes if episodes is None else episodes
-            scoring = Scoring(count, tuple(overrides), sample)
-            score = None if train else read_score(folder, steps)
-            due = scoring.episodes > 0 and not _is_current(score, scoring, need)
-            if train or due:
-                label = f"{variant.label} seed={seed}".strip()
-                jobs.append(Job(label, folder, config, need, train, scoring if due else None))
+            scoring = Scoring(count, tuple(overrides), sample) if count else None
+            label = f"{variant.label} seed={seed}".strip()
+            if job := Job(label, folder, config, need, True, scoring).left():
+                jobs.append(job)
     return jobs
+
+
+def is_trained(folder: Path, config: Config) -> bool:
+    steps, record = checkpoints.saved_steps(folder), _record(folder)
+    done = steps >= config.steps or (record is not None and steps == record.stopped_at)
+    return done and (folder / POLICY).is_file()
 
 
 def refuse_changed_code(sweep: Sweep, needs: Sequence[Needs]) -> None:

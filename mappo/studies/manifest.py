@@ -23,6 +23,7 @@ from mappo.studies.output import write_output
 
 MANIFEST = "sweep.json"
 LOG = "log.txt"  # in each run's folder
+ARRAYS = "slurm"  # the folder of the job arrays
 FORMAT = 2
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,17 @@ def check(variants: Sequence[Variant], scoring: Sequence[str]) -> list[Needs]:
     """`scoring` are the overrides for the evaluation after training."""
     names = dict.fromkeys(variant.config.device for variant in variants)  # so each warns once
     gpu = {name: resolve_device(name, surveyed_problem).type == "cuda" for name in names}
+    scoring_device = read_changes(scoring).get("device", "cpu")
+    try:
+        resolve_device(scoring_device, surveyed_problem)
+    except UsageError as error:
+        raise UsageError(f"--eval: {error}") from None
     return [_check(variant, scoring, gpu[variant.config.device]) for variant in variants]
+
+
+def check_for_nodes(variants: Sequence[Variant], scoring: Sequence[str]) -> list[Needs]:
+    """As `check`, for runs on other machines, whose devices and memory cannot be seen from here."""
+    return [_check(replace(x, config=_anywhere(x.config)), scoring, gpu=False) for x in variants]
 
 
 def _check(variant: Variant, scoring: Sequence[str], gpu: bool) -> Needs:
@@ -77,9 +87,12 @@ def _check(variant: Variant, scoring: Sequence[str], gpu: bool) -> Needs:
 def _built(config: Config, gpu: bool) -> RunParts:
     if config.init_from and not Path(config.init_from).expanduser().exists():
         raise UsageError(f"init_from: there is no run or checkpoint {config.init_from}.")
-    if gpu:  # this process takes no GPU memory, and a rollout for a GPU need not fit the host
-        config = config.replace({"device": "cpu", "rollout.length": "auto"})
-    return build_parts(config, None, OwnModels())
+    return build_parts(_anywhere(config) if gpu else config, None, OwnModels())
+
+
+def _anywhere(config: Config) -> Config:
+    """This process takes no GPU memory, and a rollout for another device need not fit its own."""
+    return config.replace({"device": "cpu", "rollout.length": "auto"})
 
 
 def _plan_on_gpu(config: Config, parts: RunParts) -> Plan:
@@ -101,7 +114,6 @@ def _check_scoring(parts: RunParts, changes: dict[str, Any]) -> Setup:
     """Set up the untrained policy as `mappo eval` will."""
     policy = Policy({name: parts.networks.players[name] for name in parts.networks.trained}, {})
     try:
-        resolve_device(changes.get("device", "cpu"), surveyed_problem)
         config = from_yaml(parts.plan.config.to_yaml())  # as the run will hold it
         on_cpu = evaluation_config(config, changes | {"device": "cpu"}, config.trust)
         setup = load_for_evaluation(on_cpu)

@@ -21,7 +21,7 @@ from mappo.run import trust
 from mappo.run.atomic import PARTIAL
 from mappo.run.locks import LOCK, try_lock
 from mappo.studies.grid import read_axes
-from mappo.studies.manifest import FORMAT, LOG, MANIFEST, Manifest, variant_settings
+from mappo.studies.manifest import ARRAYS, FORMAT, LOG, MANIFEST, Manifest, variant_settings
 from mappo.studies.output import writing_to
 
 MOST_RUNS = 1000
@@ -181,7 +181,8 @@ def _refuse_links(sweep: Sweep) -> None:
     """A link in the folder would choose where the sweep writes."""
     for variant, seed in product(sweep.variants, sweep.seeds):
         run, trusted = sweep.run_folder(variant, seed), variant.config.trust
-        written = {sweep.folder / LOCK, run.parent, run, run / LOG} - {sweep.folder}
+        written = {sweep.folder / LOCK, sweep.folder / ARRAYS, run.parent, run, run / LOG}
+        written -= {sweep.folder}
         if not trusted and (links := sorted(str(x) for x in written if x.is_symlink())):
             trust.refuse(sweep.folder, [f"the links {listing(links)}"])
         trust.refuse_links(run, trusted)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from time import monotonic
 
@@ -15,6 +16,7 @@ from mappo.studies.runs import last_row
 from mappo.studies.scores import read_score
 
 LINE_SECONDS, BAR_SECONDS = 30.0, 0.5
+MOST_SHOWN = 32  # running jobs
 
 
 class SweepView:
@@ -23,6 +25,7 @@ class SweepView:
         self._running: dict[Path, Job] = {}
         self._began = self._shown = monotonic()
         self._tasks: dict[Path, TaskID] = {}
+        self._waiting = ""
         self._bars = None
         if console := terminal():
             text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
@@ -32,21 +35,30 @@ class SweepView:
             self._overall = self._bars.add_task("starting", total=len(jobs))
 
     def started(self, job: Job) -> None:
+        if job.folder in self._running:
+            return
         self._running[job.folder] = job
         if self._bars:
-            self._tasks[job.folder] = self._bars.add_task("", total=1)
+            self._tasks[job.folder] = self._bars.add_task("", total=1, visible=False)
         else:
             verb = "resumed" if last_row(job.folder) else "started"
             say(f"{verb if job.train else 'scoring'}  {job.label}")
 
-    def ended(self, job: Job, code: int) -> None:
-        del self._running[job.folder]
-        self._ended, self._failed = self._ended + 1, self._failed + bool(code)
-        if self._bars:
-            self._bars.remove_task(self._tasks.pop(job.folder))
-        result = f"see {job.log}" if code else _result(job)
-        word = "FAILED" if code else "done"
-        self._print(f"{word:7}  {job.label}: {result} ({self._ended} of {self._total})")
+    def requeued(self, job: Job) -> None:
+        if job.folder in self._running:
+            self._remove(job)
+            self._print(f"requeued {job.label}")
+
+    def waiting(self, text: str) -> None:
+        """A few words on the jobs that do not run yet."""
+        self._waiting = text
+
+    def ended(self, job: Job, failed: bool) -> None:
+        self._remove(job)
+        self._ended, self._failed = self._ended + 1, self._failed + failed
+        line = f"FAILED   {job.label}" if failed else f"done     {job.label}: {_result(job)}"
+        line += f": see {job.log}" if failed and job.log.exists() else ""
+        self._print(f"{line} ({self._ended} of {self._total})")
 
     def stopping(self) -> None:
         self._print("Stopping, once the runs have saved. Ctrl-C again does not wait.")
@@ -60,14 +72,21 @@ class SweepView:
         done = self._ended + sum(share for share, _ in states.values())
         overall = f"{self._ended} of {self._total} runs ended"
         overall += f", {self._failed} failed" if self._failed else ""
+        overall += f", {len(states)} running" if len(states) > MOST_SHOWN else ""
+        overall += f", {self._waiting}" if self._waiting else ""
         overall += f", {duration(now - self._began)} so far"
+        states = dict(islice(states.items(), MOST_SHOWN))
         if not self._bars:
             say("\n".join([overall, *(f"  {text}" for _, text in states.values())]))
             return
         for folder, (share, text) in states.items():
             text = printable(text, sys.stdout)
-            self._bars.update(self._tasks[folder], completed=share, description=text)
+            self._bars.update(self._tasks[folder], completed=share, description=text, visible=True)
         self._bars.update(self._overall, completed=done, description=overall, refresh=True)
+
+    def _remove(self, job: Job) -> None:
+        if self._running.pop(job.folder, None) and self._bars:
+            self._bars.remove_task(self._tasks.pop(job.folder))
 
     def _print(self, line: str) -> None:
         if self._bars:
