@@ -41,10 +41,8 @@ def module_settings() -> ModuleSettings:
     found: ModuleSettings = {name: {} for name in own}
     for home, module in own.items():
         for name, value in _public_values(module):
-            is_local = isinstance(value, FunctionType | type) and "<" in value.__qualname__
-            made_by_import = is_local and value.__module__ == home
             if (
-                not (made_by_import or _is_nameless_import(value))
+                not (_is_made_by_import(value, home, name) or _is_nameless_import(value))
                 and _is_setting(value, own)
                 and (pickled := _pickled(value))
             ):
@@ -61,6 +59,13 @@ def _public_values(module: ModuleType) -> Iterator[tuple[Name, Any]]:
             for key, member in vars(value).items():
                 if not key.startswith("_") and not isinstance(member, FunctionType):
                     yield (name, key), member
+
+
+def _is_made_by_import(value: Any, home: str, name: Name) -> bool:
+    """A class or function that the worker gets under this name when it imports the module."""
+    if not isinstance(value, FunctionType | type) or value.__module__ != home:
+        return False
+    return "<" in value.__qualname__ or value.__qualname__ == ".".join(name)
 
 
 def _is_nameless_import(value: Any) -> bool:
