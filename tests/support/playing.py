@@ -11,15 +11,17 @@ from mappo.config.keys import EnvConfig
 from mappo.trees import tree_items, tree_map
 
 
-def source_of(env, **keys):
+def source_of(env, workers_allowed=True, **keys):
     by_id = isinstance(env, str)
     keys = EnvConfig(id=env if by_id else None, **keys)
-    return open_source(keys, None if by_id else env, torch.device("cpu"))
+    return open_source(
+        keys, None if by_id else env, torch.device("cpu"), workers_allowed=workers_allowed
+    )
 
 
 @contextmanager
 def opened(env, envs=1, workers=0, state=True, **keys):
-    batch = source_of(env, **keys).open(envs, workers, state=state)
+    batch = source_of(env, workers != 0, **keys).open(envs, workers, state=state)
     try:
         yield batch
     finally:
