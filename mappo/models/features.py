@@ -203,8 +203,12 @@ class Grid(nn.Module):
 
     def forward(self, tree: Tree) -> Tensor:
         x = self._channels_last(tree_get(tree, self.leaf.path))
-        x = self.moments(x).clamp_(-CLIP, CLIP) if self.normalize else x / self.full_range
-        return x.permute(0, 3, 1, 2)
+        if not self.normalize:
+            return (x / self.full_range).permute(0, 3, 1, 2)
+        # Row by row, since kernels are slow along an axis as short as the channels.
+        shift, scale = (y.repeat(self.shape[2]) for y in (self.moments.shift, self.moments.scale))
+        rows = (x.flatten(2) - shift).div_(scale).clamp_(-CLIP, CLIP)
+        return rows.view(x.shape).permute(0, 3, 1, 2)
 
     def update(self, tree: Tree, observed: Tensor, ranks: Ranks) -> None:
         rows = tree_get(tree, self.leaf.path).reshape(-1, *self.leaf.shape)
@@ -217,10 +221,13 @@ class Grid(nn.Module):
 
     def _channels_last(self, value: Tensor) -> Tensor:
         order = (0, 3, 4, 1, 2) if self.channels_first else (0, 2, 3, 1, 4)
-        x = value.reshape(-1, *self.layout).permute(order).flatten(3).float()
+        x = value.reshape(-1, *self.layout).permute(order).flatten(3)
         if self.pool == (1, 1):
-            return x
-        return functional.avg_pool2d(x.permute(0, 3, 1, 2), self.pool).permute(0, 2, 3, 1)
+            return x.contiguous().float()
+        # Whole rows are added up quickly, and leave less to the slow pooling across them.
+        (down, across), height = self.pool, self.shape[1]
+        x = x[:, : height * down].float().unflatten(1, (height, down)).mean(2)
+        return functional.avg_pool2d(x.permute(0, 3, 1, 2), (1, across)).permute(0, 2, 3, 1)
 
 
 def is_grid(leaf: Leaf) -> bool:
@@ -236,7 +243,8 @@ def is_flat(leaf: Leaf) -> bool:
 
 
 def joined(parts: list[Tensor]) -> Tensor:
-    """`torch.cat` on the last axis, with no copy for a single part."""
+    """`torch.cat` on the last axis, with no copy if only one part has any width."""
+    parts = [x for x in parts if x.shape[-1]] or parts
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 

@@ -11,6 +11,7 @@ from mappo.config.keys import ModelConfig
 from mappo.models.changes import is_built_in
 from mappo.models.embedding import Features, SparseFeatures, dense, embed
 from mappo.models.features import Featurizer, Grid, Items, joined
+from mappo.models.fused.winograd import SmallConv2d
 from mappo.models.replayable import replayable
 from mappo.models.sets import GraphEncoder, ItemEncoder, SetEncoder
 from mappo.trees import Tree
@@ -123,7 +124,7 @@ class CNN(Layers):
         kernel = (min(3, sides[0]), min(3, sides[1]))
         cells = (sides[0] - kernel[0] + 1) * (sides[1] - kernel[1] + 1)
         filters = max(32, 128 // cells)
-        convolutions.append(nn.Conv2d(channels, filters, kernel))
+        convolutions.append(SmallConv2d(channels, filters, kernel, (sides[0], sides[1])))
         layers = [
             part for c in convolutions for part in (initialized(c, config), activation(config))
         ]

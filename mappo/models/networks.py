@@ -15,6 +15,7 @@ from mappo.models.checks import shapes as probe
 from mappo.models.copies import copied
 from mappo.models.critic import Critic
 from mappo.models.features import Featurizer
+from mappo.models.fused.winograd import SmallConv2d, products_keep_float32
 from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
 from mappo.models.layers import ByGroup, DefaultEncoder, OwnEncoder
 from mappo.models.memory import Memory
@@ -136,10 +137,12 @@ class Networks(nn.Module):
         if not all(is_built_in(layer) for model in models for layer in model.modules()):
             self.expect_own_code()
 
-    def use_fused_memory(self) -> None:
+    def use_fused_layers(self) -> None:
         for module in self.modules():
             if isinstance(module, Memory):
                 module.fused = True
+            elif isinstance(module, SmallConv2d):
+                module.fused = products_keep_float32()
 
     def critic_inputs(self, view: View, groups: dict[str, Inputs]) -> CriticInputs:
         first = view.first[None]

@@ -20,7 +20,7 @@ def prepare_networks(parts: RunParts) -> None:
     if config.precision == "bfloat16":
         networks.use_bfloat16()
     if config.replay != "off" and not config.compile:
-        networks.use_fused_memory()
+        networks.use_fused_layers()
     if parts.device.type != "cpu":  # where launches cost more than passes through memory
         for featurizer in networks.featurizers():
             featurizer.block = plan.block_steps * plan.activation_bytes // 12  # three copies

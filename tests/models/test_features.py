@@ -49,6 +49,13 @@ def test_channels_first_and_last_give_one_picture():
     torch.testing.assert_close(seen, [(pictures - mean) / variance.sqrt()] * 2)
 
 
+def test_a_large_picture_is_averaged_down_without_its_odd_edges():
+    pictures = torch.randint(256, (2, 263, 131, 3), dtype=torch.uint8)
+    (grid,) = Featurizer(Box(0, 255, pictures.shape[1:], np.uint8), False).grids
+    expected = torch.nn.functional.avg_pool2d(pictures.permute(0, 3, 1, 2) / 255, 3)
+    torch.testing.assert_close(grid(pictures), expected)
+
+
 def test_a_sample_of_large_grids_covers_every_agent(monkeypatch):
     monkeypatch.setattr("mappo.models.features.GRID_SAMPLE", 9 * 50)
     featurizer = Featurizer(Box(0, 1, (3, 3, 1)), True)
