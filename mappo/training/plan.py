@@ -8,6 +8,7 @@ from math import sqrt
 from typing import Any
 
 import torch
+from gymnasium import Space
 
 from mappo.adapters.source import EnvSource
 from mappo.algorithm.schedules import ENTROPY, ENTROPY_WITH_TURNS
@@ -16,8 +17,9 @@ from mappo.config.keys import RolloutConfig, for_group, own_keys
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import as_globs, assign_groups, single_out
 from mappo.league.sides import LeagueSides, league_sides
+from mappo.models.features import LARGEST_SIDE, is_grid
 from mappo.models.networks import OwnModels
-from mappo.spaces import flat_width
+from mappo.spaces import flat_width, leaves
 from mappo.spec import EnvSpec, GroupSpec
 from mappo.system.cpus import cpu_allowance, local_ranks
 from mappo.system.devices import DeviceMemory, device_memory
@@ -32,6 +34,8 @@ AUTO_PROCESSES = 8  # under env.per_process
 CPU_BLOCK_BYTES = 1 << 27  # of activations per backward pass
 GPU_ENVS = 256  # for a million steps, and twice as many for four times the steps
 FEWEST_UPDATES = 100  # that a rollout which grows for a GPU must leave
+# Read once, as torch does. An environment's package may set it later for itself, as magent2 does.
+THREADS_ASKED = os.environ.get("OMP_NUM_THREADS", "")
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,7 @@ def draft_plan(
         )
     _check_per_group(config, spec)
     sides = league_sides(config, spec, source.turn_based)
-    repeats = source.state_repeats and not own  # a model of the user's may count on the state
-    chosen = _critic(config, spec, repeats) | _agent_ids(config, spec, own)
+    chosen = _critic(config, spec, source, own) | _agent_ids(config, spec, own)
     chosen |= _entropies(config, source)
     if config.ppo.order == "sequential" and len(set(spec.groups) - set(config.fixed)) == 1:
         warnings.warn(
@@ -151,13 +154,14 @@ def _or(value: Any, automatic: int) -> int:
 
 
 def _auto_threads() -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
+    if THREADS_ASKED.isdecimal() and int(THREADS_ASKED) > 0:
+        return int(THREADS_ASKED)
     return max(1, min(8, cpu_allowance() // local_ranks()))
 
 
-def _critic(config: Config, spec: EnvSpec, repeats: bool) -> dict[str, tuple[Any, str]]:
+def _critic(
+    config: Config, spec: EnvSpec, source: EnvSource, own: OwnModels
+) -> dict[str, tuple[Any, str]]:
     keys, chosen = config.critic, dict[str, tuple[Any, str]]()
     agents = sum(len(group.agents) for group in spec.groups.values())
     joint = sum(len(g.agents) * flat_width(g.observation_space) for g in spec.groups.values())
@@ -167,12 +171,18 @@ def _critic(config: Config, spec: EnvSpec, repeats: bool) -> dict[str, tuple[Any
             "critic.input=state, but this environment has no working state(). Give it one, or use "
             "critic.input=observations."
         )
+    # A model of the user's may count on the state.
+    repeats = source.state_repeats and not own
+    oversized = own.critic is None and _largest_picture(spec.state_space) > joint
     kind = keys.input
     if kind == "auto":
         if keys.pool in ("mean", "attention"):
             chosen["critic.input"] = "observations", "critic.pool asks for them"
         elif repeats and agents > 1:
             chosen["critic.input"] = "observations", "the state() only repeats them"
+        elif oversized:
+            why = "the state() is a full-size picture, larger than all observations together"
+            chosen["critic.input"] = "observations" if agents > 1 else "local", why
         elif state is not None and (agents <= FEW_AGENTS or state != joint):
             chosen["critic.input"] = "state", "the environment has a state()"
         elif state is not None:
@@ -199,6 +209,12 @@ def _critic(config: Config, spec: EnvSpec, repeats: bool) -> dict[str, tuple[Any
             "critic.input."
         )
     return chosen
+
+
+def _largest_picture(space: Space | None) -> int:
+    """The numbers in its largest grid of those that are too large for a CNN to read as they are."""
+    found = [] if space is None else leaves(space)
+    return max((x.size for x in found if is_grid(x) and max(x.shape) > LARGEST_SIDE), default=0)
 
 
 def _entropies(config: Config, source: EnvSource) -> dict[str, tuple[Any, str]]:

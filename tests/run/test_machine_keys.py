@@ -15,7 +15,7 @@ AUTO = ("threads=auto", "ppo.block_steps=auto")
 
 def move(monkeypatch, threads):
     """To a machine with other cores, and with room for blocks of another size."""
-    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    monkeypatch.setattr(plan, "THREADS_ASKED", str(threads))
     monkeypatch.setattr(plan, "CPU_BLOCK_BYTES", threads << 20)
 
 

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 import mappo
 from mappo.models.networks import OwnModels
 from mappo.training.build import build_parts
 from mappo.trees import tree_items
 from tests.support.small_envs import Echo
-from tests.support.small_tasks import Churn, Match
+from tests.support.small_tasks import Churn, Match, group, numbers
 from tests.support.trainers import small_trainer
 from tests.support.updates import StandIn
 
@@ -65,6 +65,49 @@ def test_what_cannot_work_is_refused(words, message):
 def test_a_critic_of_the_users_gets_the_state_even_if_that_repeats_the_observations():
     config = mappo.Config(device="cpu").replace("env.id=mpe/simple_spread-v4")
     assert build_parts(config, None, OwnModels(critic=StandIn)).plan.config.critic.input == "state"
+
+
+class Filmed(Match):
+    """Its state is a picture."""
+
+    def __init__(self, num_envs, device, side, agents=2, seen=2):
+        super().__init__(num_envs, device, agents=agents)
+        self.side, self.seen = side, seen
+        groups = group("agent", agents, numbers(seen), Discrete(2))
+        self.spec = mappo.EnvSpec(groups, Box(0, 255, (side, 4, 3), np.uint8))
+
+    def observe(self):
+        return {"agent": self.random(len(self.spec.groups["agent"].agents), self.seen)}
+
+    def pay(self, actions):
+        return actions
+
+    def state(self):
+        return (255 * self.random(self.side, 4, 3)).to(torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "critic", "expected"),
+    [
+        ({"side": 129}, None, "observations"),
+        ({"side": 129, "agents": 1}, None, "local"),
+        ({"side": 128}, None, "state"),
+        ({"side": 129, "seen": 800}, None, "state"),
+        ({"side": 129}, StandIn, "state"),
+    ],
+)
+def test_the_critic_takes_smaller_observations_over_a_full_size_picture(kwargs, critic, expected):
+    config = mappo.Config(device="cpu", env={"kwargs": kwargs})
+    made = build_parts(config, Filmed, OwnModels(critic=critic)).plan
+    assert made.config.critic.input == expected
+    assert ("full-size picture" in made.reasons["critic.input"]) == (expected != "state")
+    assert (made.spec.state_space is not None) == (expected == "state")
+
+
+def test_an_environment_that_sets_a_thread_limit_for_itself_leaves_ours_alone(monkeypatch):
+    usual = plan(Match).threads
+    monkeypatch.setenv("OMP_NUM_THREADS", str(usual + 1))
+    assert plan(Match).threads == usual
 
 
 def test_the_default_rollout_shrinks_for_large_observations():
