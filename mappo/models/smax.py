@@ -49,20 +49,28 @@ class SmaxActor(nn.Module):
 
     def forward(self, inputs: Inputs, memory: None) -> Tensor:
         """The logits `[T, B, A, actions]` of the moves, and then of the attacks."""
-        rows = inputs.observation[..., :-OWN].unflatten(-1, (-1, ROW)) * self._row_scale
-        own = 3 * (inputs.observation[..., -OWN:] - self._own_centre)
-        in_sight = rows[..., :1] > 0  # the row of a dead or distant unit is all zeros
-        distance = (rows[..., 1:2].square() + rows[..., 2:3].square()).sqrt()
-
-        codes = self.from_row(torch.cat([rows, distance], -1))  # [T, B, A, rows, unit]
-        codes = self.unit(codes + self.from_own(own).unsqueeze(-2) + self.places) * in_sight
-        allies, enemies = codes.split([self.allies, self.enemies], -2)
-        sides = [side.sum(-2) / self.enemies for side in (allies, enemies)]
+        seen = inputs.observation.reshape(-1, inputs.observation.shape[-1])  # [N, numbers]
+        own = 3 * (seen[:, -OWN:] - self._own_centre)
+        # The rows go in front, so that each side is one piece of memory, and its sum vectorises.
+        rows = (seen[:, :-OWN].unflatten(1, (-1, ROW)) * self._row_scale).transpose(0, 1)
+        own_code, sizes = self.from_own(own), [self.allies, self.enemies]
+        allies, enemies = (
+            self._codes(side, own_code, places)
+            for side, places in zip(rows.split(sizes), self.places.split(sizes), strict=True)
+        )
+        sides = [side.sum(0) / self.enemies for side in (allies, enemies)]
 
         outputs = self.head(self.trunk(torch.cat([own, *sides], -1)))
-        moves, attack, query = outputs.split([MOVES, 1, codes.shape[-1]], -1)
-        targets = attack + 0.3 * (enemies * query.unsqueeze(-2)).sum(-1)
-        return torch.cat([moves, targets], -1)
+        moves, attack, query = outputs.split([MOVES, 1, enemies.shape[-1]], -1)
+        targets = attack + 0.3 * (enemies * query).sum(-1).T
+        return torch.cat([moves, targets], -1).reshape(*inputs.observation.shape[:-1], -1)
+
+    def _codes(self, rows: Tensor, own_code: Tensor, places: Tensor) -> Tensor:
+        """`[units, N, unit]`, from one side's `rows [units, N, ROW]`."""
+        in_sight = (rows[..., :1] > 0).to(own_code.dtype)  # a dead or distant unit is all zeros
+        distance = (rows[..., 1:2].square() + rows[..., 2:3].square()).sqrt()
+        codes = self.from_row(torch.cat([rows, distance], -1))
+        return self.unit(codes + own_code + places[:, None]) * in_sight
 
 
 def _linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
