@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from jaxmarl.environments import MultiAgentEnv
 
-from mappo.adapters.batched.jaxmarl.batch import JaxBatch, JittedRules
+from mappo.adapters.batched.jaxmarl.batch import JaxBatch
+from mappo.adapters.batched.jaxmarl.compiled import CompiledRules
 from mappo.adapters.batched.jaxmarl.episode import EpisodeRules
 from mappo.adapters.batched.jaxmarl.games import JaxGame, as_game
 from mappo.adapters.batched.jaxmarl.spec import KEY, find_spec, unread_masks
@@ -36,7 +37,7 @@ class JaxSource(EnvSource):
     def __init__(self, env: Any, name: str, config: EnvConfig, device: torch.device) -> None:
         refuse_python_keys(config, name)
         _check_steps_without_reset(env, name)
-        self._name, self._config, self._device = name, config, device
+        self._name, self._device = name, device
         self._place = _jax_device(device)
         self._game = as_game(env)
         self.api = "JaxMARL" if device.type == "cpu" else f"JaxMARL, on the {self._place.platform}"
@@ -45,7 +46,6 @@ class JaxSource(EnvSource):
         self.doubts, self.restarts = unread_masks(env, self.spec), Restarts(0)
         # No step is played beforehand, since that would compile the game once more.
         self.zero_sum = is_zero_sum(Trace(), getattr(env, "zero_sum", None))
-        self._compiled: dict[bool, JittedRules] = {}  # with the world state, and without
 
         # Tracing a step finds what is wrong with it, and costs far less than compiling it.
         rules = EpisodeRules(self._game, self._own_spec, config)
@@ -56,6 +56,7 @@ class JaxSource(EnvSource):
                 self._game.overrun = _overrun(rules, actions)
             if config.max_steps is None and config.time_limit != "terminal":
                 self.readings = [_time_limit_reading(self._game)]
+        self._compiled = CompiledRules(rules, self._place)
 
     def play(self) -> Play:
         with closing(self.open(PROBE_ENVS, 0, state=True)) as env:
@@ -68,10 +69,8 @@ class JaxSource(EnvSource):
             raise UsageError(
                 f"{self._name}: mappo draws no frames of JaxMARL. Leave out the video."
             )
-        if state not in self._compiled:
-            spec = self._own_spec if state else replace(self._own_spec, state_space=None)
-            self._compiled[state] = JittedRules(EpisodeRules(self._game, spec, self._config))
-        return with_observed_masks(JaxBatch(self._compiled[state], envs, self._place, self._device))
+        spec = self._own_spec if state else replace(self._own_spec, state_space=None)
+        return with_observed_masks(JaxBatch(self._compiled, spec, envs, self._device))
 
 
 def _check_steps_without_reset(env: Any, name: str) -> None:

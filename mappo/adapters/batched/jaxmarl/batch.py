@@ -1,8 +1,7 @@
 """Many episodes stepped at once by compiled functions, with their arrays shown as tensors."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from math import ceil
 from typing import Any
 
 import jax
@@ -13,38 +12,10 @@ from jax import Array
 from torch import Tensor
 
 from mappo.adapters.access import Access, Adapter, NoAccess
-from mappo.adapters.batched.jaxmarl.episode import Episode, EpisodeRules
-from mappo.spec import TimeStep, View
+from mappo.adapters.batched.jaxmarl.compiled import CompiledRules
+from mappo.adapters.batched.jaxmarl.episode import Episode
+from mappo.spec import EnvSpec, TimeStep, View
 from mappo.trees import Tree, tree_map
-
-
-class JittedRules:
-    """The rules for a batch. JAX compiles each function once for each number of environments."""
-
-    def __init__(self, rules: EpisodeRules) -> None:
-        self.spec = rules.spec
-        self.start, self.step = for_a_batch(rules.start), for_a_batch(rules.step)
-
-
-def for_a_batch(function: Callable[..., Any]) -> Any:
-    return jax.jit(jax.vmap(function), compiler_options=_compiler_options())
-
-
-@cache
-def _compiler_options() -> dict[str, Any]:
-    """On a CPU, XLA hands sums to a library that is slow on axes as short as an environment's."""
-    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # a version without that library
-        return {}
-    return options
-
-
-@jax.jit
-@jax.vmap
-def _choose(ended: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(ended, a, b), new, old)
 
 
 class JaxBatch(Adapter):
@@ -52,33 +23,46 @@ class JaxBatch(Adapter):
 
     A compiled function can only reset all environments, and JaxMARL's own `step` does so on every
     step. Here new starts are drawn only when an environment that has used its spare needs another.
+
+    The lists hold an entry for each shard of the batch. Copies of the last environment fill up the
+    last shard.
     """
 
-    def __init__(self, compiled: JittedRules, envs: int, place: Any, device: torch.device) -> None:
-        self.spec, self.num_envs = compiled.spec, envs
-        self._compiled, self._place, self._device = compiled, place, device
-        self._host = device if place.platform != "cpu" else torch.device("cpu")  # `place` in torch
+    def __init__(
+        self, compiled: CompiledRules, spec: EnvSpec, envs: int, device: torch.device
+    ) -> None:
+        self.spec, self.num_envs = spec, envs
+        self._compiled, self._device = compiled, device
+        width = compiled.width_for(envs)
+        places = np.arange(ceil(envs / width) * width)
+        self._shards = list(places.clip(max=envs - 1).reshape(-1, width))  # their environments
 
     def reset(self, seed: int) -> View:
         self._seed, self._draws = seed, 0
         self._draw_spares()
-        self.episodes: Episode = self._spares[0]
+        self._episodes = [episodes for episodes, _ in self._spares]
         self._used[:] = True
-        return self._tensors(self._spares[1])
+        return self._view([view for _, view in self._spares])
 
     def cut_episodes(self, envs: Tensor) -> View:
-        return self._tensors(self._restart(envs.cpu().numpy(), self._spares[1]))
+        return self._view(self._restart(envs.cpu().numpy(), [view for _, view in self._spares]))
 
     def step(self, actions: dict[str, Tree]) -> TimeStep:
-        self.episodes, step = self._compiled.step(self.episodes, tree_map(self._array, actions))
+        compiled = self._compiled
+        chosen = [tree_map(lambda x, s=s: self._array(x, s), actions) for s in self._shards]
+        results = compiled.side_by_side(compiled.step, self._episodes, chosen)
+        self._episodes = [episodes for episodes, _ in results]
+        views, final = [step.view for _, step in results], None
+        step = tree_map(self._tensor, *(replace(step, view=None) for _, step in results))
+
         outcome = next(iter(step.outcomes.values()))  # all slots end together
         terminated, truncated = (
-            np.asarray(x)[:, 0] for x in (outcome.terminated, outcome.truncated)
+            x[:, 0].cpu().numpy() for x in (outcome.terminated, outcome.truncated)
         )
-        if (ended := terminated | truncated).any():
-            final = step.view if truncated.any() else None
-            step = replace(step, view=self._restart(ended, step.view), final=final)
-        return self._tensors(step)
+        if truncated.any():
+            final = self._view(views)
+        views = self._restart(terminated | truncated, views)
+        return replace(step, view=self._view(views), final=final)
 
     def access(self) -> Access:
         return NoAccess(
@@ -90,50 +74,78 @@ class JaxBatch(Adapter):
     def close(self) -> None:
         """JAX frees its arrays by itself."""
 
+    @property
+    def episodes(self) -> Episode:
+        """All of them as they stand, in NumPy."""
+
+        def joined(*shards: Array) -> np.ndarray:
+            return np.concatenate([_plain(x) for x in shards])[: self.num_envs]
+
+        return jax.tree.map(joined, *self._episodes)
+
     def state_dict(self) -> dict[str, Tensor]:
         """Arrays go as their bytes, since files cannot hold every type that JAX has."""
         state = {
-            f"episodes/{index}": torch.from_numpy(np.array(_plain(x)).reshape(-1).view(np.uint8))
+            f"episodes/{index}": torch.from_numpy(x.reshape(-1).view(np.uint8))
             for index, x in enumerate(jax.tree.leaves(self.episodes))
         }
         counts = torch.tensor([self._seed, self._draws])
         return state | {"seed_and_draws": counts, "used": torch.tensor(self._used)}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        arrays, structure = jax.tree.flatten(self.episodes)
-        loaded = [_from_bytes(state[f"episodes/{i}"], like) for i, like in enumerate(arrays)]
-        self.episodes = jax.device_put(jax.tree.unflatten(structure, loaded), self._place)
+        arrays, structure = jax.tree.flatten(self._episodes[0])
+        saved = [
+            _from_bytes(state[f"episodes/{i}"], x, self.num_envs) for i, x in enumerate(arrays)
+        ]
+        shards = [jax.tree.unflatten(structure, [x[s] for x in saved]) for s in self._shards]
+        self._episodes = jax.device_put(shards, self._compiled.place)
         self._seed, draws = state["seed_and_draws"].tolist()
         self._draws = draws - 1
         self._draw_spares()
         self._used[:] = state["used"].cpu().numpy()
 
-    def _restart(self, ended: np.ndarray, view: View) -> View:
+    def _restart(self, ended: np.ndarray, views: list[View]) -> list[View]:
         if (ended & self._used).any():
             self._draw_spares()
         self._used |= ended
-        self.episodes, view = _choose(ended, self._spares, (self.episodes, view))
-        return view
+        views = list(views)
+        for index, shard in enumerate(self._shards):
+            if ended[shard].any():
+                self._episodes[index], views[index] = self._compiled.choose(
+                    ended[shard], self._spares[index], (self._episodes[index], views[index])
+                )
+        return views
 
     def _draw_spares(self) -> None:
+        compiled = self._compiled
         words = np.random.SeedSequence([self._seed, self._draws]).generate_state(2 * self.num_envs)
-        self._spares = self._compiled.start(jax.device_put(words.reshape(-1, 2), self._place))
+        keys = jax.device_put([words.reshape(-1, 2)[s] for s in self._shards], compiled.place)
+        self._spares = compiled.side_by_side(compiled.start, keys)
         self._used = np.zeros(self.num_envs, bool)
         self._draws += 1
 
-    def _array(self, action: Tensor) -> Array | np.ndarray:
+    def _array(self, action: Tensor, shard: np.ndarray) -> Array | np.ndarray:
         """A copy, since the trainer reuses its tensors, and JAX counts on arrays not changing."""
-        dtype = torch.float32 if action.is_floating_point() else torch.int32
-        copy = action.to(self._host, dtype, copy=True, memory_format=torch.contiguous_format)
-        return copy.numpy() if copy.is_cpu else jax.dlpack.from_dlpack(copy)
+        action = action.to(torch.float32 if action.is_floating_point() else torch.int32)
+        if self._compiled.on_cpu:
+            return action.cpu().numpy()[shard]
+        copy = action.to(self._device)[shard].contiguous()
+        with torch.cuda.device_of(copy):  # torch exports only from the current GPU
+            return jax.dlpack.from_dlpack(copy)
 
-    def _tensors(self, tree: Any) -> Any:
-        """On a GPU they share JAX's memory. Nothing that JAX will read again is among them."""
-        return tree_map(self._tensor, tree)
+    def _view(self, views: list[View]) -> View:
+        """The world state is always computed, so that play with none needs no second compiling."""
+        if self.spec.state_space is None:
+            views = [replace(view, state=None) for view in views]
+        return tree_map(self._tensor, *views)
 
-    def _tensor(self, array: Array) -> Tensor:
-        on_cpu = self._host.type == "cpu"  # where a copy takes less time than DLPack's handshake
-        x = torch.from_numpy(np.array(array)) if on_cpu else torch.from_dlpack(array)
+    def _tensor(self, *shards: Array) -> Tensor:
+        """On a GPU it shares JAX's memory. Nothing that JAX will read again is among these."""
+        if self._compiled.on_cpu:  # where a copy takes less time than DLPack's handshake
+            x = torch.from_numpy(np.concatenate(shards)[: self.num_envs])
+        else:
+            (whole,) = shards
+            x = torch.from_dlpack(whole)[: self.num_envs]
         return x.to(self._device, torch.int64 if x.dtype == torch.int32 else x.dtype)
 
 
@@ -145,9 +157,9 @@ def _plain(array: Array) -> Array:
     return jax.random.key_data(array) if _is_key(array) else array
 
 
-def _from_bytes(saved: Tensor, like: Array) -> Any:
+def _from_bytes(saved: Tensor, like: Array, envs: int) -> Any:
     plain = _plain(like)
-    values = saved.cpu().numpy().copy().view(plain.dtype).reshape(plain.shape)
+    values = saved.cpu().numpy().copy().view(plain.dtype).reshape(envs, *plain.shape[1:])
     if _is_key(like):
         return jax.random.wrap_key_data(jnp.asarray(values), impl=jax.random.key_impl(like))
     return values

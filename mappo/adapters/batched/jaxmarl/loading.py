@@ -1,5 +1,6 @@
 """Importing JaxMARL, and building its environments from names and plain values."""
 
+import gc
 import importlib
 import inspect
 import io
@@ -26,23 +27,29 @@ def is_jaxmarl(env: Any) -> bool:
     return "jaxmarl" in sys.modules and callable(getattr(env, "step_env", None))
 
 
+def jax_threads() -> int:
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(threads) if threads.isdecimal() else cpu_allowance() // local_ranks())
+
+
 def import_jaxmarl() -> Any:
     """JAX starts during this import, and reads its settings from the environment only then."""
     if "jaxmarl" in sys.modules:
         return importlib.import_module("jaxmarl")
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    if not threads.isdecimal():
-        threads = str(max(1, cpu_allowance() // local_ranks()))
     # JAX would take three quarters of a GPU's memory, and a thread for each core of the machine.
-    wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PJRT_NPROC": threads}
+    wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PJRT_NPROC": str(jax_threads())}
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     # It sets the streams back to Python's original ones, and then prints two lines.
     streams = {name: vars(sys)[name] for name in ("stdout", "stderr", "__stdout__")}
     sys.stdout = vars(sys)["__stdout__"] = io.StringIO()
+    collects = gc.isenabled()
+    gc.disable()  # nearly all that the import makes stays, and walking it takes half a second
     try:
         return importlib.import_module("jaxmarl")
     finally:
+        if collects:
+            gc.enable()
         vars(sys).update(streams)
         for name in added:
             del os.environ[name]

@@ -1,0 +1,79 @@
+"""An episode's rules, compiled for many environments, and run on several threads."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from math import ceil
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mappo.adapters.batched.jaxmarl.episode import EpisodeRules
+from mappo.adapters.batched.jaxmarl.loading import jax_threads
+
+FEWEST_PER_THREAD = 128  # environments; fewer take less time than handing them to a thread
+WIDEST_PADDING = 256  # a step of so many environments costs a thousandth of compiling it
+
+
+class CompiledRules:
+    """JAX compiles each function once for each *width*, the number of environments in a call."""
+
+    def __init__(self, rules: EpisodeRules, place: Any) -> None:
+        self.start, self.step = for_a_batch(rules.start), for_a_batch(rules.step)
+        self.choose = for_a_batch(_choose)
+        self.place, self.on_cpu = place, place.platform == "cpu"
+        self._threads = jax_threads() if self.on_cpu else 1
+        self._pool = ThreadPoolExecutor(self._threads)
+        self._widths: set[int] = set()
+
+    def width_for(self, envs: int) -> int:
+        """Each thread takes a shard of the batch, since XLA's own threads gain nothing on a step.
+
+        A small batch, as in an evaluation, is padded to a width that is compiled already.
+        """
+        shards = max(1, min(self._threads, envs // FEWEST_PER_THREAD))
+        width = ceil(envs / shards)
+        width = min((x for x in self._widths if width <= x <= WIDEST_PADDING), default=width)
+        self._widths.add(width)
+        return width
+
+    def side_by_side(self, function: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
+        """`function` of each shard's arguments. This thread takes the first."""
+
+        def run(shard: tuple[Any, ...]) -> Any:
+            return jax.block_until_ready(function(*shard))
+
+        first, *others = zip(*arguments, strict=True)
+        running = [self._pool.submit(run, shard) for shard in others]
+        return [function(*first), *(x.result() for x in running)]
+
+
+def for_a_batch(function: Callable[..., Any]) -> Any:
+    return jax.jit(jax.vmap(function), compiler_options=_compiler_options())
+
+
+def _choose(ended: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(ended, a, b), new, old)
+
+
+@cache
+def _compiler_options() -> dict[str, Any]:
+    """Those that this version of XLA knows, and that the user has not set in `XLA_FLAGS`."""
+    wanted: dict[str, Any] = {}
+    if jax.default_backend() == "cpu":
+        wanted["xla_backend_optimization_level"] = 1  # half the compiling, for as fast a step
+    # On a CPU, XLA hands sums to a library that is slow on axes as short as an environment's.
+    wanted["xla_cpu_experimental_ynn_fusion_type"] = ""
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: x for name, x in wanted.items() if name not in flags and _is_known(name, x)}
+
+
+def _is_known(option: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: 0, compiler_options={option: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
