@@ -1,5 +1,6 @@
 """The PPO update: epochs of minibatches. `passes.py` has the losses of one block."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,7 @@ from mappo.algorithm.editing import edit_estimates
 from mappo.algorithm.execution import AS_WRITTEN, Replay
 from mappo.algorithm.loss_inputs import NO_TERMS, Terms
 from mappo.algorithm.metrics import Sums, means, plain_sums
-from mappo.algorithm.minibatches import Block, Chunking
+from mappo.algorithm.minibatches import Block, Chunking, deal_epochs
 from mappo.algorithm.passes import LOG_RATIO_LIMIT, ActorLearner, CallbackLearner, CriticLearner
 from mappo.algorithm.precision import tensor_cores
 from mappo.algorithm.rollout import Rollout
@@ -109,19 +110,22 @@ class Learner:
         owned = [self.owned] if self.owned.optimizer.parameters else []
         backward = {net: self.replay(net.backward, *net.models) for net in learners}
         rows: dict[Any, Any] = {net: net.rows(batch) for net in learners}
+        chunkings = {net: net.chunking(self.chunking) for net in learners}
         everyone: list[Any] = [*learners, *owned]
         step = {net: partial(self.replay(net.optimizer.step), net.lr(rates)) for net in everyone}
         may_stop = any(self.actors[name].config.target_kl for name in batch.actors)
         metrics: dict[str, Tensor] = {}
 
         with self.replay.jobs(backward.values()) as jobs:
-            epochs = self.chunking.epochs(self.config.epochs, self.generator, jobs.shares)
+            epochs = deal_epochs(chunkings, self.config.epochs, self.generator, jobs.shares)
             for epoch, minibatches in enumerate(epochs, 1):
                 measure = may_stop or epoch == self.config.epochs
-                sums, norms, everyone = list[Sums](), list[Tensor](), [*learners, *owned]
+                sums, norms = list[Sums](), defaultdict[str, list[Tensor]](list)
                 for blocks in minibatches:
+                    training = [net for net in learners if net in blocks]
+                    everyone = [*training, *owned]
                     # Each network sums its gradient over the minibatch's blocks, and over ranks.
-                    passes = [(net, block) for net in learners for block in blocks]
+                    passes = [(net, block) for net in training for block in blocks[net]]
                     calls = (partial(backward[n], rows[n], b, rates, measure) for n, b in passes)
                     for (net, _), (gradient, measured) in zip(passes, jobs.run(calls), strict=True):
                         net.optimizer.add(gradient)
@@ -130,9 +134,11 @@ class Learner:
                         self.ranks.sum(net.optimizer.gradient_sum)
 
                     # Then each takes one step.
-                    norms += jobs.run(step[net] for net in everyone)
+                    stepped = jobs.run(step[net] for net in everyone)
+                    for net, norm in zip(everyone, stepped, strict=True):
+                        norms[net.norm_name].append(norm)
 
-                sums.append(plain_sums([net.norm_name for net in everyone], norms))
+                sums += [plain_sums(name, x) for name, x in norms.items() if measure]
                 if may_stop:
                     metrics |= means(sums, self.ranks)
                     if not (learners := _within_target_kl(learners, metrics)):

@@ -18,9 +18,9 @@ def masked_sums(metrics: dict[str, Tensor], weight: Tensor) -> Sums:
     return {tuple(metrics): torch.stack([*columns, torch.ones_like(weight)]) @ weight}
 
 
-def plain_sums(names: list[str], values: list[Tensor]) -> Sums:
-    """`values` has a number for each name in turn, any number of times over."""
-    return {tuple(names): pad(torch.stack(values).view(-1, len(names)), (0, 1), value=1).sum(0)}
+def plain_sums(name: str, values: list[Tensor]) -> Sums:
+    """Each of the `values` is one number, and counts as a row."""
+    return {(name,): pad(torch.stack(values)[:, None], (0, 1), value=1).sum(0)}
 
 
 def reported_sums(metrics: dict[str, Tensor]) -> dict[str, Tensor]:

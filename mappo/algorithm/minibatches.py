@@ -1,11 +1,12 @@
 """How a rollout is cut into chunks, and chunks are dealt into minibatches.
 
 A chunk is `chunk` consecutive steps of one environment, with all its agents. Feed-forward models
-have chunks of one step. Every shape is fixed: what does not divide is padded and masked.
+have chunks of one step. For the actor of a large team, a chunk is of one agent. Every shape is
+fixed: what does not divide is padded and masked.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from math import ceil
@@ -78,6 +79,10 @@ class Chunking:
         """How many a minibatch needs to keep within `block_steps`."""
         return len(self._spans(shares=1))
 
+    def by_agent(self, agents: int) -> "Chunking":
+        """For tensors from `agents_apart`, in which each agent stands for an environment."""
+        return replace(self, envs=self.envs * agents, block_steps=self.block_steps * agents)
+
     def epochs(
         self, count: int, generator: torch.Generator, shares: int = 1
     ) -> Iterator[list[Minibatch]]:
@@ -133,6 +138,27 @@ class Chunking:
         blocks = min(ceil(count / max(1, self.block_steps // steps)) * shares, count)
         edges = [start + count * i // blocks for i in range(blocks + 1)]
         return [(steps, slice(a, b)) for a, b in pairwise(edges)]
+
+
+def deal_epochs(
+    chunkings: dict[T, Chunking], count: int, generator: torch.Generator, shares: int
+) -> Iterator[list[dict[T, Minibatch]]]:
+    """For each epoch and optimiser step, each network's minibatch.
+
+    Networks with the same chunking get the same one. One with too few chunks ends its epoch early.
+    """
+    epochs = {x: x.epochs(count, generator, shares) for x in chunkings.values()}
+    for _ in range(count):
+        dealt = {x: next(epoch) for x, epoch in epochs.items()}
+        yield [
+            {net: dealt[x][i] for net, x in chunkings.items() if i < x.minibatches}
+            for i in range(max(x.minibatches for x in dealt))
+        ]
+
+
+def agents_apart(tree: T) -> T:
+    """From `[T, B, A, ...]` to `[T, B x A, 1, ...]`."""
+    return tree_map(lambda x: x.flatten(1, 2).unsqueeze(2), tree)
 
 
 def _hands(order: Tensor, hands: int) -> tuple[Tensor, Tensor]:

@@ -96,6 +96,9 @@ def _rollout(parts: RunParts, found: Inspection) -> str:
             f"T = {cut.chunk} (a chunk), B = {batch:,} chunks, A = the group's agents",
         ),
     ]
+    if found.by_agent:
+        split = "so large that the actor's minibatches take each agent's chunks apart, with A = 1"
+        rows.append(("large groups", f"{listing(found.by_agent, 8)}: {split}"))
     return f"Training\n{_wrapped(rows + replay_rows(parts))}"
 
 

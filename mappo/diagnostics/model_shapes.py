@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from mappo.algorithm.minibatches import Chunking
+from mappo.algorithm.passes import learns_by_agent
 from mappo.config import Config
 from mappo.config.keys import own_keys
 from mappo.models.checks.behaviour import example_inputs
@@ -23,7 +24,7 @@ RULES = {
     "seed": "drawn anew for each run",
     "device": "CUDA where there is one",
     "threads": "OMP_NUM_THREADS, or else the cores that may be used",
-    "rollout.envs": "by the kind of environment; fewer for large steps",
+    "rollout.envs": "by the kind of environment; fewer for large steps or teams",
     "rollout.length": "by the kind of environment; shorter for large steps",
     "rollout.workers": "where a Python step is slow enough to repay them, or a key needs them",
     "ppo.block_steps": "bounds the memory of one backward pass",
@@ -52,6 +53,7 @@ class Inspection:
     actors: dict[str, Model]  # by trained group
     critic: Model
     chunking: Chunking
+    by_agent: list[str]  # the groups whose minibatches split their agents
     autos: dict[str, tuple[Any, str]]  # by key: what it became, and why
 
 
@@ -87,7 +89,8 @@ def inspect(asked: Config, parts: RunParts) -> Inspection:
     autos = {k: (picked[k], reasons.get(k, "")) for k, x in _by_key(asked).items() if x == "auto"}
     autos |= {k: (picked[k], why) for k, why in reasons.items() if k.startswith("per_group.")}
     autos.pop("replay", None)  # a setting of its own, which no plan resolves
-    return Inspection(actors, critic, chunking, autos)
+    by_agent = [name for name in networks.trained if learns_by_agent(networks.players[name])]
+    return Inspection(actors, critic, chunking, by_agent, autos)
 
 
 def _fields(root: str, record: Any, axes: str) -> list[Shape]:

@@ -27,7 +27,7 @@ from mappo.system.ranks import Ranks
 from mappo.training.memory_estimate import Footprint, Sizes, estimate, require_room
 
 FEW_AGENTS = 8  # up to here each slot may have weights of its own
-AUTO_AGENT_STEPS = 1 << 16  # per update
+AUTO_AGENT_STEPS = 1 << 16  # that are enough for an update
 AUTO_BYTES = 1 << 30  # per rollout
 FIRST_RETURN_STEPS, FEWEST_ENVS = 8192, 8  # for long episodes, so that the first ones end soon
 AUTO_PROCESSES = 8  # under env.per_process
@@ -286,8 +286,10 @@ def _rollout_size(
     if keys.length == "auto" and keys.envs != "auto":  # fewer environments take longer rollouts
         length = max(length, min(512, 1024 // envs))
     agents = sum(len(group.agents) for group in spec.groups.values())
-    most = min(_steps_that_fit(step_bytes, free), AUTO_AGENT_STEPS // agents)
-    for fewest_envs, shortest in ((4, 64), (4, 16), (1, 2)):
+    fit, enough = _steps_that_fit(step_bytes, free), AUTO_AGENT_STEPS // agents
+    # A large team takes fewer environments. Only a lack of memory makes a rollout short.
+    stages = ((min(fit, enough), 4, 64), (enough, 2, 64), (fit, 4, 16), (fit, 1, 2))
+    for most, fewest_envs, shortest in stages:
         while keys.envs == "auto" and envs * length > most and envs > fewest_envs:
             envs //= 2
         while keys.length == "auto" and envs * length > most and length > shortest:

@@ -110,6 +110,15 @@ def test_an_environment_that_sets_a_thread_limit_for_itself_leaves_ours_alone(mo
     assert plan(Match).threads == usual
 
 
+@pytest.mark.parametrize(
+    ("agents", "words", "expected"),
+    [(100, [], (16, 32)), (1000, [], (2, 32)), (1000, ["rollout.envs=16"], (16, 64))],
+)
+def test_a_large_team_takes_fewer_environments_and_no_shorter_rollout(agents, words, expected):
+    made = plan(Match, f"env.kwargs.agents={agents}", *words)
+    assert (made.envs, made.length) == expected
+
+
 def test_the_default_rollout_shrinks_for_large_observations():
     usual = plan(Echo)
     screen = Echo()
