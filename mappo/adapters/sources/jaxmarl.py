@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jaxmarl.environments import MultiAgentEnv
 
@@ -15,7 +14,7 @@ from mappo.adapters.batched.jaxmarl.batch import JaxBatch
 from mappo.adapters.batched.jaxmarl.compiled import CompiledRules
 from mappo.adapters.batched.jaxmarl.episode import EpisodeRules
 from mappo.adapters.batched.jaxmarl.games import JaxGame, as_game
-from mappo.adapters.batched.jaxmarl.spec import KEY, find_spec, unread_masks
+from mappo.adapters.batched.jaxmarl.spec import KEY, action_shapes, find_spec, unread_masks
 from mappo.adapters.batched.observed_masks import spec_with_observed_masks, with_observed_masks
 from mappo.adapters.batched.tasks import play_batch
 from mappo.adapters.checks.traces import is_zero_sum
@@ -24,8 +23,6 @@ from mappo.adapters.sources.declarations import EnvSource, refuse_python_keys
 from mappo.adapters.vector.restarts import Restarts
 from mappo.config.keys import EnvConfig
 from mappo.errors import UsageError
-from mappo.spaces import leaves, nest
-from mappo.spec import GroupSpec
 from mappo.trees import Tree
 
 PROBE_ENVS = 4
@@ -49,7 +46,7 @@ class JaxSource(EnvSource):
 
         # Tracing a step finds what is wrong with it, and costs far less than compiling it.
         rules = EpisodeRules(self._game, self._own_spec, config)
-        actions = {key: _action_shapes(group) for key, group in self.spec.groups.items()}
+        actions = action_shapes(self.spec)
         jax.eval_shape(lambda key, x: rules.step(rules.start(key)[0], x), KEY, actions)
         if self._game.guesses_time_limit:
             with jax.default_device(self._place):
@@ -83,7 +80,7 @@ def _check_steps_without_reset(env: Any, name: str) -> None:
         )
 
 
-def _overrun(rules: EpisodeRules, action_shapes: dict[str, Tree]) -> int:
+def _overrun(rules: EpisodeRules, actions: dict[str, Tree]) -> int:
     """1 for a game that looks at its clock before it counts the step, as JaxMARL's MPE does."""
     limit = rules.game.time_limit(jax.eval_shape(rules.game.env.reset, KEY)[1])
     if limit is None:
@@ -95,7 +92,7 @@ def _overrun(rules: EpisodeRules, action_shapes: dict[str, Tree]) -> int:
         clock = episode.state.step
         late = jnp.full_like(clock, steps_before)
         episode = jax.tree.map(lambda x: late if x is clock else x, episode)
-        step = rules.step(episode, jax.tree.map(jnp.zeros_like, action_shapes))[1]
+        step = rules.step(episode, jax.tree.map(jnp.zeros_like, actions))[1]
         outcome = next(iter(step.outcomes.values()))
         return (outcome.terminated | outcome.truncated)[0]
 
@@ -122,11 +119,3 @@ def _jax_device(device: torch.device) -> Any:
         index = torch.cuda.current_device() if device.index is None else device.index
         return jax.local_devices()[index]
     return jax.devices("cpu")[0]
-
-
-def _action_shapes(group: GroupSpec) -> Tree:
-    parts = (
-        jax.ShapeDtypeStruct((len(group.agents), *x.shape), np.int32 if x.one_hot else np.float32)
-        for x in leaves(group.action_space)
-    )
-    return nest(group.action_space, parts)

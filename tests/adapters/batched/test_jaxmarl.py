@@ -12,7 +12,7 @@ from mappo.adapters.batched.jaxmarl.loading import import_jaxmarl, make
 from mappo.adapters.batched.protocol_checks import ProtocolChecker
 from mappo.errors import UsageError
 from mappo.system.imports import load_object
-from mappo.trees import tree_map
+from mappo.trees import named_leaves, tree_map
 from tests.support.playing import opened, play, source_of
 from tests.support.runs import assert_same_run
 from tests.support.trainers import default_trainer, steps, tiny, trained
@@ -197,6 +197,26 @@ def test_a_resume_is_exact_and_evaluation_disturbs_nothing():
     assert result.final["steps"] == result.scores["scout"].length
     mappo.Trainer.resume("run").train(progress=False)
     assert_same_run("run", "whole")
+
+
+def test_shards_and_padding_change_no_result_and_a_smaller_batch_compiles_nothing(jax, monkeypatch):
+    def played(source, envs):
+        batch, draws = source.open(envs, 0, state=False), torch.Generator().manual_seed(0)
+        record = [batch.reset(0)]
+        for _ in range(6):
+            actions = torch.randint(3, (2, envs, 1), generator=draws)
+            record.append(batch.step({"scout": actions[0], "runner": actions[1]}))
+            if envs > 256:
+                batch.load_state_dict(batch.state_dict())
+        return named_leaves((*record, batch.state_dict()))
+
+    whole = source_of(RELAY, max_steps=3)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    shared = source_of(RELAY, max_steps=3)
+    torch.testing.assert_close(played(shared, 257), played(whole, 257), rtol=0, atol=0)
+    expected = played(whole, 5)
+    with jax.no_tracing():
+        torch.testing.assert_close(played(shared, 5), expected, rtol=0, atol=0)
 
 
 def test_a_mask_in_the_observation_is_obeyed_or_warned_of():

@@ -1,5 +1,6 @@
 """Many episodes stepped at once by compiled functions, with their arrays shown as tensors."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 from typing import Any
@@ -40,29 +41,32 @@ class JaxBatch(Adapter):
     def reset(self, seed: int) -> View:
         self._seed, self._draws = seed, 0
         self._draw_spares()
-        self._episodes = [episodes for episodes, _ in self._spares]
+        self._episodes = list(self._spares)
         self._used[:] = True
-        return self._view([view for _, view in self._spares])
+        return tree_map(torch.clone, self._spare_view)
 
     def cut_episodes(self, envs: Tensor) -> View:
-        return self._view(self._restart(envs.cpu().numpy(), [view for _, view in self._spares]))
+        view = tree_map(torch.clone, self._spare_view)
+        self._restart(envs.cpu().numpy(), view)
+        return view
 
     def step(self, actions: dict[str, Tree]) -> TimeStep:
         compiled = self._compiled
         chosen = [tree_map(lambda x, s=s: self._array(x, s), actions) for s in self._shards]
         results = compiled.side_by_side(compiled.step, self._episodes, chosen)
         self._episodes = [episodes for episodes, _ in results]
-        views, final = [step.view for _, step in results], None
-        step = tree_map(self._tensor, *(replace(step, view=None) for _, step in results))
+        step = self._tensors([step for _, step in results])
+        step = replace(step, view=self._as_declared(step.view))
 
         outcome = next(iter(step.outcomes.values()))  # all slots end together
         terminated, truncated = (
             x[:, 0].cpu().numpy() for x in (outcome.terminated, outcome.truncated)
         )
         if truncated.any():
-            final = self._view(views)
-        views = self._restart(terminated | truncated, views)
-        return replace(step, view=self._view(views), final=final)
+            step = replace(step, final=tree_map(torch.clone, step.view))
+        if (ended := terminated | truncated).any():
+            self._restart(ended, step.view)
+        return step
 
     def access(self) -> Access:
         return NoAccess(
@@ -104,23 +108,25 @@ class JaxBatch(Adapter):
         self._draw_spares()
         self._used[:] = state["used"].cpu().numpy()
 
-    def _restart(self, ended: np.ndarray, views: list[View]) -> list[View]:
+    def _restart(self, ended: np.ndarray, view: View) -> None:
+        """Start anew where `ended [B]` is set, and write the first observations into `view`."""
         if (ended & self._used).any():
             self._draw_spares()
         self._used |= ended
-        views = list(views)
         for index, shard in enumerate(self._shards):
             if ended[shard].any():
-                self._episodes[index], views[index] = self._compiled.choose(
-                    ended[shard], self._spares[index], (self._episodes[index], views[index])
+                self._episodes[index] = self._compiled.choose(
+                    ended[shard], self._spares[index], self._episodes[index]
                 )
-        return views
+        envs = torch.from_numpy(np.flatnonzero(ended)).to(self._device)
+        tree_map(lambda x, new: x.index_put_((envs,), new[envs]), view, self._spare_view)
 
     def _draw_spares(self) -> None:
         compiled = self._compiled
         words = np.random.SeedSequence([self._seed, self._draws]).generate_state(2 * self.num_envs)
         keys = jax.device_put([words.reshape(-1, 2)[s] for s in self._shards], compiled.place)
-        self._spares = compiled.side_by_side(compiled.start, keys)
+        self._spares, views = zip(*compiled.side_by_side(compiled.start, keys), strict=True)
+        self._spare_view = self._as_declared(self._tensors(views))
         self._used = np.zeros(self.num_envs, bool)
         self._draws += 1
 
@@ -133,19 +139,20 @@ class JaxBatch(Adapter):
         with torch.cuda.device_of(copy):  # torch exports only from the current GPU
             return jax.dlpack.from_dlpack(copy)
 
-    def _view(self, views: list[View]) -> View:
+    def _as_declared(self, view: View) -> View:
         """The world state is always computed, so that play with none needs no second compiling."""
-        if self.spec.state_space is None:
-            views = [replace(view, state=None) for view in views]
-        return tree_map(self._tensor, *views)
+        return replace(view, state=None) if self.spec.state_space is None else view
+
+    def _tensors(self, shards: Sequence[Any]) -> Any:
+        return tree_map(self._tensor, *shards)
 
     def _tensor(self, *shards: Array) -> Tensor:
-        """On a GPU it shares JAX's memory. Nothing that JAX will read again is among these."""
+        """A copy, which may be written to."""
         if self._compiled.on_cpu:  # where a copy takes less time than DLPack's handshake
             x = torch.from_numpy(np.concatenate(shards)[: self.num_envs])
         else:
             (whole,) = shards
-            x = torch.from_dlpack(whole)[: self.num_envs]
+            x = torch.from_dlpack(whole)[: self.num_envs].clone()
         return x.to(self._device, torch.int64 if x.dtype == torch.int32 else x.dtype)
 
 

@@ -13,6 +13,7 @@ from jax import Array
 
 from mappo.adapters.batched.jaxmarl.episode import EpisodeRules
 from mappo.adapters.batched.jaxmarl.loading import jax_threads
+from mappo.adapters.batched.jaxmarl.spec import KEY, action_shapes
 
 FEWEST_PER_THREAD = 128  # environments; fewer take less time than handing them to a thread
 WIDEST_PADDING = 256  # a step of so many environments costs a thousandth of compiling it
@@ -22,6 +23,7 @@ class CompiledRules:
     """JAX compiles each function once for each *width*, the number of environments in a call."""
 
     def __init__(self, rules: EpisodeRules, place: Any) -> None:
+        self._rules = rules
         self.start, self.step = for_a_batch(rules.start), for_a_batch(rules.step)
         self.choose = for_a_batch(_choose)
         self.place, self.on_cpu = place, place.platform == "cpu"
@@ -37,6 +39,8 @@ class CompiledRules:
         shards = max(1, min(self._threads, envs // FEWEST_PER_THREAD))
         width = ceil(envs / shards)
         width = min((x for x in self._widths if width <= x <= WIDEST_PADDING), default=width)
+        if width not in self._widths and self._threads > 1:
+            self._compile_step_ahead(width)
         self._widths.add(width)
         return width
 
@@ -50,9 +54,25 @@ class CompiledRules:
         running = [self._pool.submit(run, shard) for shard in others]
         return [function(*first), *(x.result() for x in running)]
 
+    def _compile_step_ahead(self, width: int) -> None:
+        """In the background, while this thread traces `start` and builds the trainer.
+
+        JAX keeps the result, and the first step waits for it.
+        """
+        episodes = jax.eval_shape(self._rules.start, KEY)[0]
+        placed = _batched(episodes, width, jax.sharding.SingleDeviceSharding(self.place))
+        lowered = self.step.lower(placed, _batched(action_shapes(self._rules.spec), width, None))
+        self._pool.submit(lowered.compile)
+
 
 def for_a_batch(function: Callable[..., Any]) -> Any:
     return jax.jit(jax.vmap(function), compiler_options=_compiler_options())
+
+
+def _batched(shapes: Any, width: int, sharding: Any) -> Any:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype, sharding=sharding), shapes
+    )
 
 
 def _choose(ended: Array, new: Any, old: Any) -> Any:

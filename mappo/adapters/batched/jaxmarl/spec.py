@@ -15,8 +15,9 @@ from mappo.adapters.batched.jaxmarl.games import JaxGame
 from mappo.adapters.mask_names import UNREAD, mask_members, sounds_like_a_mask
 from mappo.errors import UsageError
 from mappo.groups import auto_groups
-from mappo.spaces import choices, leaves
+from mappo.spaces import choices, leaves, nest
 from mappo.spec import EnvSpec
+from mappo.trees import Tree
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
@@ -45,6 +46,19 @@ def find_spec(game: JaxGame) -> EnvSpec:
         for name, group in auto_groups(pairs).items()
     }
     return EnvSpec(groups, None if world is None else _observation_space(world, None))
+
+
+def action_shapes(spec: EnvSpec) -> dict[str, Tree]:
+    """Each group's actions in one environment."""
+    shapes = {}
+    for name, group in spec.groups.items():
+        agents, space = len(group.agents), group.action_space
+        parts = (
+            jax.ShapeDtypeStruct((agents, *x.shape), np.int32 if x.one_hot else np.float32)
+            for x in leaves(space)
+        )
+        shapes[name] = nest(space, parts)
+    return shapes
 
 
 def unread_masks(env: Any, spec: EnvSpec) -> list[str]:
