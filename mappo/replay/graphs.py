@@ -40,6 +40,8 @@ class Watching(Recording):
         if operation.overloadpacket.__name__ == "lift_fresh" and result.is_cpu and not result.ndim:
             self.identify(result, new=True)
             return self.numbers.append(repr(result.item()))
+        if isinstance(result, tuple):  # attention on a GPU also returns the lengths of its inputs
+            result = tuple(None if isinstance(x, int) else x for x in result)
         try:
             super()._note(operation, args, kwargs, result)
         except ValueError as error:

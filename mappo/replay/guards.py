@@ -49,7 +49,7 @@ def dependencies(
     `own_code` allows the user's classes and functions. `skipped` names attributes to leave out.
     `promised` is a user's task that declares that it can be replayed, and is not looked into.
     """
-    if torch.is_anomaly_enabled() or torch.is_autocast_enabled("cpu"):
+    if torch.is_anomaly_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         raise NotReplayable("anomaly detection or autocast is on")
     owner = getattr(method, "__self__", None)
     if not (is_replayable(getattr(method, "__func__", method)) or (own_code and owner is not None)):

@@ -13,6 +13,7 @@ from mappo.spec import EnvSpec
 from mappo_envs.lockstep import Lockstep, team
 from mappo_envs.spread import Spread
 from tests.support.capture import ONCE, Tape, TapeRecorder, assert_same_training
+from tests.support.processes import Process
 from tests.support.trainers import small_trainer
 from tests.support.updates import run
 
@@ -235,8 +236,46 @@ def test_a_capture_that_breaks_off_leaves_the_tasks_own_clock_as_it_was():
         assert_same_training(replayed, eager, updates=5)
 
 
+@pytest.mark.filterwarnings("error::mappo.MappoWarning")
+def test_attention_that_also_returns_its_lengths_is_replayed():
+    """The GPU's flash attention, with the CPU's kernel behind it."""
+    aten = torch.ops.aten
+
+    def flash(query, key, value, *_, **__):
+        output, sums = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)
+        unused = (query.new_zeros(1) for _ in range(3))
+        return output, sums, None, None, query.shape[2], key.shape[2], *unused
+
+    def bonus(task):
+        x = task.reward["agent"][:, None, :, None].contiguous()
+        return aten._scaled_dot_product_flash_attention(x, x, x)[0][:, 0, :, 0]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_flash_attention", flash, "CPU")
+        replayed, recorder = small_trainer(paying(bonus), ONCE), TapeRecorder()
+        replayed.loop.replay_graphs(recorder)
+        assert_same_training(replayed, small_trainer(paying(bonus), ONCE), updates=4)
+    assert recorder.graphs == 2
+
+
+def test_no_graph_stands_for_a_call_under_the_gpus_autocast():
+    trainer = small_trainer("mappo/spread", ONCE)
+    trainer.loop.replay_graphs(TapeRecorder())
+    torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would want a GPU
+    try:
+        with pytest.warns(mappo.MappoWarning, match="autocast is on"):
+            trainer.step()
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
 @pytest.mark.cuda
 def test_training_goes_on_after_a_real_capture_has_broken():
+    ending = Process(break_a_capture).wait()  # it spoils the allocator of some versions of torch
+    assert ending.code == 0, ending.err
+
+
+def break_a_capture():
     def wait_while_capturing(task):
         if torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize()
