@@ -193,7 +193,8 @@ class Networks(nn.Module):
         """Each trained group's `[T, B, A]` values, in standardised units."""
         if not self.value_heads:
             return self._values_of(self.critic, inputs, memory)
-        values, memories = dict[str, Tensor](), []
+        values: dict[str, Tensor] = {}
+        memories = []
         endings = ["", *(f"/{head}" for head in self.value_heads)]
         for i, (ending, critic) in enumerate(zip(endings, self.critics, strict=True)):
             found, after = self._values_of(critic, inputs, memory and memory[i])

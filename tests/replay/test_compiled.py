@@ -44,6 +44,18 @@ def test_acting_valuing_and_the_losses_trace_whole_and_only_once():
     assert len(traces) == first >= 2 + 2 + 1 + 3  # the task, two actors, the critic and the losses
 
 
+def test_a_critic_with_a_further_value_head_traces_whole():
+    class Head(mappo.Callback):
+        value_heads = ("cost",)
+
+        def on_rollout(self, trainer, rollout):
+            rollout.extras["agent"]["cost"] = -rollout.outcomes["agent"].reward
+
+    traces = []
+    compiling("mappo/recall", {"ppo.epochs": 1}, backend=traced(traces), callbacks=[Head()]).step()
+    assert traces  # and nothing has warned that it runs as written
+
+
 @pytest.mark.parametrize("name", TASKS)
 def test_each_task_traces_whole(name):
     length, traces = lasting(name, 3), []
