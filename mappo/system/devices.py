@@ -21,6 +21,7 @@ class DeviceMemory:
 def device_memory(device: torch.device) -> DeviceMemory:
     """Each rank has a GPU of its own, but the ranks of one machine share the host's memory."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # what an earlier run of this process has freed is not taken
         return DeviceMemory(*torch.cuda.mem_get_info(device))
     host = psutil.virtual_memory()
     process = psutil.Process()

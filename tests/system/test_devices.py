@@ -57,6 +57,13 @@ def test_the_ranks_of_a_machine_share_what_its_tightest_limit_leaves(monkeypatch
     assert device_memory(CPU).free == 1000
 
 
+def test_gpu_memory_that_torch_only_caches_counts_as_free(monkeypatch):
+    cached = [30]
+    monkeypatch.setattr(torch.cuda, "empty_cache", cached.clear)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 - sum(cached), 80))
+    assert device_memory(torch.device("cuda")).free == 70
+
+
 @pytest.mark.cuda
 def test_auto_takes_a_gpu_that_works():
     device = resolve_device("auto")
