@@ -1,6 +1,7 @@
 """From the `env.*` keys to the source that suits that environment."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from mappo.adapters.sources.tasks import TaskSource
 from mappo.adapters.vector.restarts import Restarts
 from mappo.config.keys import EnvConfig
 from mappo.system.global_streams import OwnStreams
+from mappo.system.jax_start import jax_settings
 
 
 def open_source(
@@ -27,18 +29,18 @@ def open_source(
     restarts: Restarts | None = None,  # a count to share with another source
 ) -> EnvSource:
     """Find the environment that `factory`, or else `env.id`, names, and probe it."""
-    found, device = resolve(config.id, factory, dict(config.kwargs)), torch.device(device)
-    signals = list(dict.fromkeys([*config.signals, *config.shaping]))
-    limit = config.max_steps or found.max_steps
-    config = config.model_copy(update={"signals": signals, "max_steps": limit})
-    if found.batched:
-        return TaskSource(found, config, device)
-    restarts = restarts or Restarts(config.restarts)
-    try:
-        return PythonSource(found, config, device, workers_allowed, restarts)
-    except HasOwnBatching:
-        pass
-    return _bridged(found, config, device)
+    device = torch.device(device)
+    with jax_settings(on_cpu=device.type == "cpu"):
+        found = resolve(config.id, factory, dict(config.kwargs))
+        signals = list(dict.fromkeys([*config.signals, *config.shaping]))
+        limit = config.max_steps or found.max_steps
+        config = config.model_copy(update={"signals": signals, "max_steps": limit})
+        if found.batched:
+            return TaskSource(found, config, device)
+        restarts = restarts or Restarts(config.restarts)
+        with suppress(HasOwnBatching):
+            return PythonSource(found, config, device, workers_allowed, restarts)
+        return _bridged(found, config, device)
 
 
 def _bridged(factory: Factory, config: EnvConfig, device: torch.device) -> EnvSource:

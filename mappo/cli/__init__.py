@@ -16,6 +16,7 @@ from mappo.cli import process
 from mappo.cli.terminal import complain, say, show_warning
 from mappo.errors import MappoError, UsageError
 from mappo.run.printing import ReaderGone, discard
+from mappo.system import jax_start
 
 COMMANDS = {
     "train": "Train a policy, or resume a run",
@@ -62,6 +63,7 @@ def _dispatch(words: list[str]) -> None:
     elif words[0] in COMMANDS:
         process.spin_briefly()
         process.keep_freed_memory()
+        jax_start.claim_process()
         import_module(f"mappo.cli.{words[0]}").run(words[1:])
     else:
         close = get_close_matches(words[0], COMMANDS, 1)

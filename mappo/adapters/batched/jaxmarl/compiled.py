@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from mappo.adapters.batched.jaxmarl.episode import EpisodeRules
-from mappo.adapters.batched.jaxmarl.loading import jax_threads
 from mappo.adapters.batched.jaxmarl.spec import KEY, action_shapes
+from mappo.system.jax_start import jax_threads
 
 FEWEST_PER_THREAD = 128  # environments; fewer take less time than handing them to a thread
 WIDEST_PADDING = 256  # a step of so many environments costs a thousandth of compiling it

@@ -4,15 +4,14 @@ import gc
 import importlib
 import inspect
 import io
-import os
 import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from mappo.errors import UsageError
-from mappo.system.cpus import cpu_allowance, local_ranks
 from mappo.system.imports import nearest
+from mappo.system.jax_start import jax_settings
 
 # As in JaxMARL's own benchmark, whatever its defaults become.
 _BENCHMARK = {"see_enemy_actions": True, "walls_cause_death": True, "attack_mode": "closest"}
@@ -27,32 +26,22 @@ def is_jaxmarl(env: Any) -> bool:
     return "jaxmarl" in sys.modules and callable(getattr(env, "step_env", None))
 
 
-def jax_threads() -> int:
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(threads) if threads.isdecimal() else cpu_allowance() // local_ranks())
-
-
 def import_jaxmarl() -> Any:
     """JAX starts during this import, and reads its settings from the environment only then."""
     if "jaxmarl" in sys.modules:
         return importlib.import_module("jaxmarl")
-    # JAX would take three quarters of a GPU's memory, and a thread for each core of the machine.
-    wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PJRT_NPROC": str(jax_threads())}
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
     # It sets the streams back to Python's original ones, and then prints two lines.
     streams = {name: vars(sys)[name] for name in ("stdout", "stderr", "__stdout__")}
     sys.stdout = vars(sys)["__stdout__"] = io.StringIO()
     collects = gc.isenabled()
     gc.disable()  # nearly all that the import makes stays, and walking it takes half a second
     try:
-        return importlib.import_module("jaxmarl")
+        with jax_settings():
+            return importlib.import_module("jaxmarl")
     finally:
         if collects:
             gc.enable()
         vars(sys).update(streams)
-        for name in added:
-            del os.environ[name]
 
 
 def map_names() -> list[str]:
