@@ -31,7 +31,7 @@ pytest: .venv/dev
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal $(ARGS)
 
 # make test-gpu ARGS=--cpu runs the same checks with no GPU, at small sizes.
-test-gpu: .venv/dev
+test-gpu: .venv/gpu
 	$(BIN)/python scripts/test_gpu.py $(ARGS)
 
 # Needs the packages that the script names.
@@ -57,3 +57,9 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps jaxmarl flax
 	touch $@ .venv/base .venv/test
+
+# On a machine with a GPU, JAX for the version of CUDA that torch was built for.
+CUDA := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
+
+.venv/gpu: .venv/dev
+	cuda=$$($(BIN)/python -c '$(CUDA)'); [ -z "$$cuda" ] || { $(INSTALL) "jax[cuda$$cuda]" && touch $@; }

@@ -1,7 +1,7 @@
 """Check mappo on this machine's GPU, and write one report. It takes under eight minutes.
 
-The tests, two training runs and the compiler go first, side by side. Then the workloads are timed,
-one at a time. Each part is a process of its own, so one that fails or hangs stops no other.
+The tests, three training runs and the compiler go first, side by side. Then the workloads are
+timed, one at a time. Each part is a process of its own, so one that fails or hangs stops no other.
 """
 
 import argparse
@@ -38,9 +38,15 @@ MODES = {
     "graphs": ["cuda_graphs=true"],
     "compiled": ["cuda_graphs=true", "compile=true"],
 }
-# Random play scores -26. The preset spread reaches -8.8, and -17.5 in the small run of --cpu.
-LEAST_RETURN = {"cuda": -10.0, "cpu": -21.0}
-SMALL_TRAINING = ["rollout.envs=128", "steps=128_000", "threads=1"]
+# By preset, the return that it must reach. Random play scores -26 on spread, which the preset
+# brings to -8.8, and a game of SMAX pays 2 for a win and less than 1 otherwise.
+LEAST_RETURN = {"spread": -10.0, "spread-gpu": -10.0, "smax": 1.8}
+SMALL_SPREAD = ["-21", "rollout.envs=128", "steps=128_000"]  # which reaches -17.5
+SMALL_TRAINING = {
+    "spread": SMALL_SPREAD,
+    "spread-gpu": SMALL_SPREAD,
+    "smax": ["0.3", "rollout.envs=64", "steps=16_384"],
+}
 SMALL_WORKLOAD = ["rollout.envs=8", "rollout.length=2", "ppo.epochs=1", "ppo.minibatches=1"]
 SMALL_WORKLOAD += ["threads=1", "cpu_tapes=false"]
 SMALL_PAIRS = [("MLP", "compiled"), ("GRU", "eager"), ("GPU", "graphs")]  # each of them once
@@ -93,8 +99,9 @@ def tests(device: str) -> list[str]:
 
 
 def training(preset: str, device: str) -> list[str]:
-    small = SMALL_TRAINING if device == "cpu" else []
-    return ["-m", "benchmarks.learn", preset, str(LEAST_RETURN[device]), f"device={device}", *small]
+    small = [*SMALL_TRAINING[preset], "threads=1"]
+    words = small if device == "cpu" else [str(LEAST_RETURN[preset])]
+    return ["-m", "benchmarks.learn", preset, *words, f"device={device}"]
 
 
 def workload(name: str, mode: str, device: str) -> list[str]:
@@ -105,7 +112,7 @@ def workload(name: str, mode: str, device: str) -> list[str]:
 def check(device: str) -> Iterator[Result]:
     began, small = monotonic(), device == "cpu"
     first = {"tests": tests(device)}
-    first |= {f"train {preset}": training(preset, device) for preset in ("spread", "spread-gpu")}
+    first |= {f"train {preset}": training(preset, device) for preset in LEAST_RETURN}
     if not small:  # torch keeps what it compiles, so the timed runs then start quickly
         first |= {f"compile {name}": workload(name, "compiled", device) for name in WORKLOADS}
     with ThreadPoolExecutor(max(1, cpu_allowance() // (1 if small else 2))) as pool:

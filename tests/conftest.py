@@ -2,12 +2,15 @@
 import gc
 import os
 import signal
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 # Tests run side by side, and threads that wait for a busy core are very slow.
 os.environ["OMP_NUM_THREADS"], os.environ["GOMP_SPINCOUNT"] = "1", "1000"
 # Compiling takes nearly all of JAX's time here, and a fifth as long without XLA's optimisations.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if any(x.version.startswith("0.10.") for x in distributions(name="jaxlib")):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # others abort on this flag
 gc.set_threshold(20_000, 5, 5)  # imports, traces and tapes make millions of objects that stay
 
 import pytest

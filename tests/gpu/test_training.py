@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch import nn
 
 import mappo
 from mappo.algorithm.schedules import Rates
 from mappo.trees import named_leaves, tree_map
-from tests.support.capture import SCHEDULES, SETTINGS, TapeRecorder, assert_same_training
+from tests.support.capture import ONCE, SCHEDULES, SETTINGS, TapeRecorder, assert_same_training
 from tests.support.trainers import default_trainer, small_trainer
 from tests.support.updates import final, run, weights
 
@@ -61,6 +62,61 @@ def test_graphs_train_as_eager_calls_do(name, device):
     keys = (*SETTINGS[name], SCHEDULES, {"device": device, "precision": "float32"})
     replayed, eager = (small_trainer(*keys, {"cuda_graphs": on}) for on in (True, False))
     assert_same_training(graphed(replayed), eager, updates=6)
+
+
+def test_a_curriculum_under_graphs_trains_as_eager_calls_do(device):
+    """Each change destroys the rollout's graph, and the update's must live through that."""
+    keys = (*SETTINGS["plain"], ONCE, {"device": device, "precision": "float32"})
+    replayed, eager = (small_trainer(*keys, {"cuda_graphs": on}) for on in (True, False))
+    graphed(replayed)
+    for ratio in (0.25, 0.75):
+        assert_same_training(replayed, eager, updates=4)
+        for trainer in (replayed, eager):
+            trainer.envs.set_attr("_local_ratio", ratio)
+    assert_same_training(replayed, eager, updates=4)
+
+
+def test_a_grid_task_trains_under_graphs_as_it_does_eagerly(device):
+    task = {"env.kwargs": {"observation_type": "image", "sensor_range": 2, "max_steps": 4}}
+    keys = (task, ONCE, {"device": device, "precision": "float32", "rollout.length": 4})
+    replayed, eager = (
+        small_trainer("mappo/warehouse", *keys, {"cuda_graphs": on}) for on in (True, False)
+    )
+    assert any(isinstance(x, nn.Conv2d) for x in replayed.networks.modules())
+    assert_same_training(graphed(replayed), eager, updates=5)
+
+
+class Attending(nn.Module):
+    """Reads an observation as pairs of numbers that attend to each other."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.embed, self.attention = (
+            nn.Linear(2, 32),
+            nn.MultiheadAttention(32, 2, batch_first=True),
+        )
+
+    def forward(self, x):
+        tokens = self.embed(x.reshape(-1, x.shape[-1] // 2, 2))
+        attended, _ = self.attention(tokens, tokens, tokens, need_weights=False)
+        return attended.mean(1).unflatten(0, x.shape[:-1])
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])  # the latter takes flash attention
+def test_an_attention_model_trains_under_graphs_as_it_does_eagerly(precision, device):
+    if device == "cpu" and precision == "bfloat16":
+        pytest.skip("a CPU has one kernel for attention")
+    keys = {"device": device, "precision": precision, "replay": "all", "rollout.length": 4}
+    task = ("mappo/spread", {"env.kwargs.max_cycles": 4}, ONCE, keys)
+    replayed, eager = (
+        small_trainer(*task, {"cuda_graphs": on}, encoder=Attending) for on in (True, False)
+    )
+    start = weights(eager.networks)
+    for trainer in (graphed(replayed), eager):
+        run(trainer, 5)
+    # The backward pass of attention adds in no fixed order.
+    end = weights(eager.networks)
+    assert (weights(replayed.networks) - end).norm() < 0.05 * (end - start).norm()
 
 
 @pytest.mark.parametrize("graphs", [False, True])
