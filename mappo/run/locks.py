@@ -14,7 +14,8 @@ def try_lock(folder: Path) -> BaseFileLock | None:
 
     On a file system that has no locks, as some network ones do not, nobody holds it.
     """
-    lock = FileLock(folder / LOCK, thread_local=False)
+    # A marker file in a lock's place would outlive a killed job, and keep it out on its next node.
+    lock = FileLock(folder / LOCK, thread_local=False, fallback_to_soft=False)
     try:
         lock.acquire(timeout=0)
     except Timeout:

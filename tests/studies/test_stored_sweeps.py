@@ -209,10 +209,12 @@ def test_an_empty_manifest_alone_does_not_spoil_a_folder(sweep):
     assert "1 already done" in sweep().out
 
 
-def test_a_file_system_without_locks_holds_a_sweep(sweep, monkeypatch):
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_holds_a_sweep(number, sweep, monkeypatch):
     def no_locks(descriptor, operation):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+        raise OSError(number, os.strerror(number))
 
     finished()
     monkeypatch.setattr(fcntl, "flock", no_locks)
+    Path("out/.lock").write_text("4242\nanother-node\n")  # as a marker of a killed job would be
     assert "1 already done" in sweep().out
