@@ -1,11 +1,16 @@
 """A GRU or LSTM that runs over time and can start afresh inside a sequence."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from mappo.models.changes import is_built_in
 from mappo.models.fused.gru_scan import gru_scan
+from mappo.models.fused.lstm_scan import lstm_scan
 from mappo.models.replayable import replayable
+
+FUSED = {nn.GRUCell: gru_scan, nn.LSTMCell: lstm_scan}
 
 
 @replayable
@@ -42,27 +47,29 @@ class Memory(nn.Module):
             with torch.autocast(x.device.type, enabled=False):
                 return self.forward(x.float(), memory, first, active)
         active = torch.ones_like(first) if active is None else active
-        fast = self.fused and len(x) > 1 and _is_stock_gru(self.cell)
-        states = (gru_scan if fast else scan)(
+        fast = self.fused and _is_stock(self.cell)
+        outputs, memory = (FUSED[type(self.cell)] if fast else scan)(
             self.cell,
             x.flatten(1, -2),
             memory.flatten(0, -2),
             first.flatten(1)[..., None],
             active.flatten(1)[..., None],
-        ).view(*first.shape, self.width)
-        return (states if self.width == self.size else states[..., : self.size]), states[-1]
+        )
+        return outputs.unflatten(1, first.shape[1:]), memory.unflatten(0, first.shape[1:])
 
 
-def _is_stock_gru(cell: nn.Module) -> bool:
-    """`gru_scan` never calls the cell, so it would miss a hook or another `forward`."""
-    if type(cell) is not nn.GRUCell or not cell.bias or not is_built_in(cell):
+def _is_stock(cell: Any) -> bool:
+    """A fused scan never calls the cell, so it would miss a hook or another `forward`."""
+    if type(cell) not in FUSED or not cell.bias or not is_built_in(cell):
         return False
-    return str(nn.GRUCell.forward.__globals__["__name__"]).startswith("torch.")
+    return str(type(cell).forward.__globals__["__name__"]).startswith("torch.")
 
 
-def scan(cell: nn.Module, x: Tensor, memory: Tensor, first: Tensor, active: Tensor) -> Tensor:
-    """The plain loop: the memory `[N, width]` after each step of `x [T, N, inputs]`."""
-    states = []
+def scan(
+    cell: nn.Module, x: Tensor, memory: Tensor, first: Tensor, active: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The plain loop over `x [T, N, inputs]`: the outputs, and the memory `[N, width]` after it."""
+    outputs = []
     for x_t, first_t, active_t in zip(x, first, active, strict=True):
         memory = torch.where(first_t, 0.0, memory)
         if isinstance(cell, nn.LSTMCell):
@@ -70,5 +77,5 @@ def scan(cell: nn.Module, x: Tensor, memory: Tensor, first: Tensor, active: Tens
         else:
             moved = cell(x_t, memory)
         memory = torch.where(active_t, moved, memory)
-        states.append(memory)
-    return torch.stack(states)
+        outputs.append(memory.chunk(2, -1)[0] if isinstance(cell, nn.LSTMCell) else memory)
+    return torch.stack(outputs), memory

@@ -3,8 +3,6 @@ import torch
 from torch import nn
 
 from mappo import Memory
-from mappo.models.fused.gru_scan import gru_scan
-from mappo.models.memory import scan
 
 
 def with_gradients(outputs, *inputs):
@@ -14,17 +12,19 @@ def with_gradients(outputs, *inputs):
 
 @pytest.mark.parametrize(("steps", "rows"), [(9, 6), (2, 1), (1, 3)])
 @pytest.mark.parametrize("scale", [1, 30])
-def test_the_fast_gru_is_the_plain_one(steps, rows, scale):
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_the_fused_memory_is_the_plain_one(kind, steps, rows, scale):
     torch.manual_seed(0)
-    cell = nn.GRUCell(5, 4)
+    memory = Memory(5, 4, kind, orthogonal=False)
     x = (scale * torch.randn(steps, rows, 5)).requires_grad_()
-    memory = torch.randn(rows, 4, requires_grad=True)
-    first, active = torch.rand(steps, rows, 1) < 0.3, torch.rand(steps, rows, 1) < 0.7
-    fast, plain = (
-        with_gradients(f(cell, x, memory, first, active), x, memory, *cell.parameters())
-        for f in (gru_scan, scan)
-    )
-    torch.testing.assert_close(fast, plain, atol=1e-5 * scale, rtol=1e-4)
+    start = torch.randn(rows, memory.width, requires_grad=True)
+    first, active = torch.rand(steps, rows) < 0.3, torch.rand(steps, rows) < 0.7
+    found = []
+    for fused in (True, False):
+        memory.fused = fused
+        both = torch.cat([y.flatten() for y in memory(x, start, first, active)])
+        found.append(with_gradients(both, x, start, *memory.parameters()))
+    torch.testing.assert_close(*found, atol=1e-5 * scale, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mappo.errors import UsageError
+from mappo.models.fused.gates import SHUT, first_order_only, sigmoid_slope, tanh_slope, to_tanh
 from mappo.models.replayable import replayable
 
-_sigmoid_slope = torch.ops.aten.sigmoid_backward.grad_input  # (g, s) -> g s (1 - s)
-_tanh_slope = torch.ops.aten.tanh_backward.grad_input  # (g, n) -> g (1 - n n)
 
-
-def gru_scan(cell: Any, x: Tensor, memory: Tensor, first: Tensor, active: Tensor) -> Tensor:
+@replayable
+def gru_scan(
+    cell: Any, x: Tensor, memory: Tensor, first: Tensor, active: Tensor
+) -> tuple[Tensor, Tensor]:
     weights = (cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
-    return _Scan.apply(x, memory, first, active, *weights)
+    outputs = _Scan.apply(x, memory, first, active, *weights)
+    return outputs, outputs[-1]
 
 
 @replayable
@@ -34,10 +35,10 @@ class _Scan(torch.autograd.Function):
         cut = 2 * size
         x = x.flatten(0, 1)
         keep = (~first).to(h.dtype)
-        rz = torch.addmm(b_w[:cut] + b_u[:cut], x, w[:cut].T).view(steps, rows, cut)
+        # An idle row has z = 1, which holds the memory and passes its gradient through.
+        rz = torch.add(b_w[:cut] + b_u[:cut], (~active).to(h.dtype), alpha=SHUT)
+        rz.flatten(0, 1).addmm_(x, w[:cut].T)
         r, z = rz.split(size, -1)
-        z.add_(~active * 1e9)  # z = 1 holds the memory, and passes its gradient through
-        # tanh(a) = 2 sigmoid(2a) - 1, and the sigmoid is three times as fast.
         n = torch.addmm(2 * b_w[cut:], x, 2 * w[cut:].T).view(steps, rows, size)
         q, before, after = torch.empty_like(n), torch.empty_like(n), torch.empty_like(n)
         u_rz, u_n, b_n, minus_one = u[:cut].T, u[cut:].T, b_u[cut:], h.new_full((), -1)
@@ -47,15 +48,14 @@ class _Scan(torch.autograd.Function):
             h = torch.mul(h, keep_t, out=before_t)
             rz_t.addmm_(h, u_rz).sigmoid_()
             torch.addmm(b_n, h, u_n, out=q_t)
-            torch.add(minus_one, n_t.addcmul_(r_t, q_t, value=2).sigmoid_(), alpha=2, out=n_t)
+            to_tanh(n_t.addcmul_(r_t, q_t, value=2).sigmoid_(), minus_one)
             h = torch.lerp(n_t, h, z_t, out=after_t)
         ctx.save_for_backward(x, w, u, keep, rz, q, n, before)
         return after
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UsageError("The fused GRU has no second derivative. Set replay=off to get one.")
+        first_order_only()
         x, w, u, keep, rz, q, n, before = ctx.saved_tensors
         steps, rows, size = n.shape
         r, z = rz.split(size, -1)
@@ -63,9 +63,9 @@ class _Scan(torch.autograd.Function):
         # order the first three belong to U and the last three to W.
         slopes = n.new_empty(steps, rows, 4, size)
         by_q, by_r, by_z, by_n = slopes.unbind(2)
-        _tanh_slope(torch.sub(n.new_ones(()), z, out=by_n), n, grad_input=by_n)
-        _sigmoid_slope(torch.sub(before, n, out=by_z), z, grad_input=by_z)
-        _sigmoid_slope(torch.mul(by_n, q, out=by_r), r, grad_input=by_r)
+        tanh_slope(torch.sub(n.new_ones(()), z, out=by_n), n, grad_input=by_n)
+        sigmoid_slope(torch.sub(before, n, out=by_z), z, grad_input=by_z)
+        sigmoid_slope(torch.mul(by_n, q, out=by_r), r, grad_input=by_r)
         torch.mul(by_n, r, out=by_q)
 
         flat = slopes.view(steps, rows, 4 * size)
