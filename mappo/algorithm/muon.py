@@ -32,8 +32,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     x = hardshrink(matrices / (norms + 1e-12), NEGLIGIBLE)
     for _ in range(ROUNDS):
         gram = x @ x.mT
-        cubed = gram @ x
-        x.baddbmm_(gram, cubed, beta=A, alpha=C).add_(cubed, alpha=B)
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=B, alpha=C), x, beta=A)
     return x
 
 

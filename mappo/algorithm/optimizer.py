@@ -6,11 +6,12 @@ gradient is also the one message that ranks exchange per step.
 """
 
 from collections.abc import Iterable
+from itertools import accumulate
 from math import inf
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mappo.algorithm import muon
 from mappo.models.replayable import replayable
@@ -52,9 +53,8 @@ class Optimizer:
         self.hidden_weights: set[Tensor] | None = None  # the learner names those that take Muon
         self.trained = torch.tensor([x[2] for x in known], dtype=torch.bool, device=self.device)
 
-        owner = np.repeat(np.arange(len(self._sizes)), self._sizes)  # each entry's parameter
-        self._owner = torch.as_tensor(owner, device=self.device)
-        size = len(self._owner)
+        size = sum(self._sizes)
+        self._ends = torch.tensor([0, *accumulate(self._sizes)], device=self.device)
         self.gradient_sum = torch.zeros(size + 2, device=self.device)  # then the loss and the rows
         self._moments = torch.zeros(2, size, device=self.device)
         self.mean, self.square = self._moments
@@ -95,7 +95,7 @@ class Optimizer:
         norm = self._take_gradient(gradient)
         torch.mul(gradient, gradient, out=squared)
         # A parameter whose gradient is all zero keeps its value, its moments and its count.
-        moves = torch.zeros_like(self.counts).index_add_(0, self._owner, gradient.abs()).sign()
+        moves = self._any_entry(gradient)
         self.counts += moves
         moving = self._per_entry(moves)
         self._moments.lerp_(both, self._shares * moving)
@@ -133,7 +133,14 @@ class Optimizer:
         return flat.split(self._sizes) if self._sizes else ()
 
     def _per_entry(self, per_parameter: Tensor) -> Tensor:
-        return per_parameter.index_select(-1, self._owner)
+        columns = per_parameter.split(1, -1)
+        spread = [x.expand(*x.shape[:-1], n) for x, n in zip(columns, self._sizes, strict=False)]
+        return torch.cat(spread, -1) if spread else per_parameter
+
+    def _any_entry(self, flat: Tensor) -> Tensor:
+        """1 for each parameter with an entry that is not 0, and 0 for the others."""
+        so_far = pad(flat != 0, (1, 0)).cumsum(0, dtype=torch.int32)
+        return so_far.index_select(0, self._ends).diff().sign().float()
 
     def _like_parameters(self, flat: Tensor) -> list[Tensor]:
         return [x.view(p.shape) for x, p in zip(self._split(flat), self.parameters, strict=True)]
