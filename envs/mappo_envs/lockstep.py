@@ -1,6 +1,8 @@
 """The batched protocol for tasks whose episodes all have the same time limit."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from zlib import crc32
 
@@ -17,6 +19,7 @@ from mappo.trees import Tree, tree_map
 from mappo_envs.arguments import count
 from mappo_envs.cohorts import Cohorts
 from mappo_envs.device_clock import DeviceClock, PythonClock
+from mappo_envs.replayed_rules import ReplayedRules
 from mappo_envs.staggered import StaggeredClock
 
 
@@ -63,6 +66,8 @@ class Lockstep(ABC):
         self.clock = 0  # steps taken in this episode
         self.cohorts: Cohorts | None = None  # in the place of `clock`, while there are several
         self._device_clock: DeviceClock | None = None  # while that keeps the time
+        self._replayed_rules = ReplayedRules(self)
+        self._play_rules: Callable[[dict[str, Tree]], None] | None = None  # inside `replaying`
         self._no, self._yes = torch.tensor([False, True], device=device)
         self.generator = torch.Generator(device)
         self.reward = {  # [B, A] per group, written by `_advance`
@@ -117,9 +122,7 @@ class Lockstep(ABC):
         if self.cohorts:
             return self._step_cohorts(self.cohorts, actions)
         self.clock += 1
-        with torch.inference_mode():  # spares each small operation autograd's bookkeeping
-            self._advance(actions)
-            self._observe()
+        self._run_rules(actions)
         if self.clock < self.length:
             return self._ordinary
         final = None if self._terminates else tree_map(torch.clone, self._ordinary.view)
@@ -158,6 +161,15 @@ class Lockstep(ABC):
             self.staggered.replay = replay
         return self.staggered or DeviceClock(self, steps, replay)
 
+    @contextmanager
+    def replaying(self, replay: Replay) -> Iterator[None]:
+        """For one rollout, in which the rules go through `replay`."""
+        self._play_rules = self._replayed_rules.replayed(replay)
+        try:
+            yield
+        finally:
+            self._play_rules = None
+
     def state_dict(self) -> dict[str, Tensor]:
         saved = {name: tensor.clone() for name, tensor in self._saved().items()}
         clock = self._each_clock() if self.cohorts else torch.tensor(self.clock)
@@ -184,8 +196,18 @@ class Lockstep(ABC):
     def close(self) -> None:  # noqa: B027
         """There is nothing to release."""
 
+    def _run_rules(self, actions: dict[str, Tree]) -> None:
+        with torch.inference_mode():  # spares each small operation autograd's bookkeeping
+            (self._play_rules or self._advance_and_observe)(actions)
+
+    def _advance_and_observe(self, actions: dict[str, Tree]) -> None:
+        self._advance(actions)
+        self._observe()
+
     def _at(self, step: int) -> Tensor:
         """Whether this many steps of the episode have been taken: `[B]`, or one flag for all."""
+        if self._replayed_rules.now is not None:
+            return self._replayed_rules.now == step
         if self.staggered:
             return self.staggered.now == step
         if self._device_clock:
@@ -210,9 +232,7 @@ class Lockstep(ABC):
 
     def _step_cohorts(self, cohorts: Cohorts, actions: dict[str, Tree]) -> TimeStep:
         cohorts.clocks = [clock + 1 for clock in cohorts.clocks]
-        with torch.inference_mode():
-            self._advance(actions)
-            self._observe()
+        self._run_rules(actions)
         if max(cohorts.clocks) < self.length:
             return self._ordinary
         final = None if self._terminates else tree_map(torch.clone, self._ordinary.view)

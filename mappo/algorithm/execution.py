@@ -33,6 +33,10 @@ class Replay:
         """The same for a built-in task's step whose clock is on the device."""
         return method
 
+    def ignoring(self, owner: object, *names: str) -> "Replay":
+        """For methods that do not read these attributes, which may change with every rollout."""
+        return self
+
     def jobs(self, functions: Iterable[Callable[..., Any]]) -> AbstractContextManager[Jobs]:
         """A way to run many calls of these functions, which came from `self(...)`."""
         return nullcontext(Jobs())

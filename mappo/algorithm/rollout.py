@@ -52,7 +52,8 @@ def allocate(example: Any, length: int) -> Any:
 def store(storage: Tree, index: int | slice, value: Tree) -> None:
     """`storage[index] = value` for each tensor of the storage."""
     new = dict(tree_items(value))
-    copy_all([(x[index], new[path].view_as(x[index])) for path, x in tree_items(storage)])
+    pairs = [(x[index], new[path]) for path, x in tree_items(storage)]
+    copy_all([(x, y if y.shape == x.shape else y.view_as(x)) for x, y in pairs])
 
 
 def copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:

@@ -14,7 +14,11 @@ from mappo.replay.recording import Call, Recording, Window, WindowId
 from mappo.trees import tree_map
 
 ALIGNMENT = 64  # as torch's allocator has it; a product's rounding can depend on it
-_CONSTANTS = {"scalar_tensor": None, "zeros_like": 0, "new_zeros": 0, "ones_like": 1}
+_CONSTANTS = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
+    **dict.fromkeys(("scalar_tensor", "full", "full_like", "new_full")),  # their value is given
+}
 
 
 class Playback:
@@ -112,7 +116,7 @@ def _step(call: Call, arguments: dict[str, Any], results: Any, windows: list[Win
     if kernel == "relu":  # whose own writing variant allocates, and then copies
         return Step(torch.ops.aten.clamp_min.out, arguments | {"min": 0, "out": results[0]})
     if kernel in _CONSTANTS:
-        value = arguments.get("s", _CONSTANTS[kernel])
+        value = arguments.get("s", arguments.get("fill_value", _CONSTANTS[kernel]))
         return Step(torch.ops.aten.fill_.Scalar, {"self": results[0], "value": value})
     if kernel in ("clone", "_to_copy"):
         copy = {"self": results[0], "src": arguments["self"], "non_blocking": False}

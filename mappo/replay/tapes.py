@@ -7,7 +7,7 @@ has none of those. It calls the same kernels on the same layouts, so it gives th
 import threading
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import partial
 from math import inf
@@ -43,12 +43,17 @@ class Tapes:
         self.caches: set[tuple[int, str]] = set()  # attributes that the recorded code sets itself
         self._functions: dict[Callable[..., Any], Taped] = {}
 
-    def taped(self, method: Callable[..., Any], parts: Sequence[object]) -> Callable[..., Any]:
+    def taped(
+        self,
+        method: Callable[..., Any],
+        parts: Sequence[object],
+        ignored: Set[tuple[int, str]] = frozenset(),
+    ) -> Callable[..., Any]:
         """`method` behind its tapes, which are dropped if anything that it depends on changed."""
         if self.recording:  # the caller is being recorded, with all that it calls
             return method
         try:
-            found = dependencies(method, parts, self.own_code, self.caches)
+            found = dependencies(method, parts, self.own_code, self.caches | ignored)
         except NotReplayable:
             return method
         taped = self._functions.get(method)

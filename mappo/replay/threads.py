@@ -7,6 +7,7 @@ Results are returned in the jobs' order, so timing cannot change them.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from copy import copy
 from itertools import islice, permutations
 from queue import SimpleQueue
 from threading import Thread
@@ -27,7 +28,7 @@ AT_ONCE = 16  # jobs whose results, each a whole gradient, are held at a time
 class CpuReplay(Replay):
     def __init__(self, tapes: Tapes, threads: int, networks: int, rows: int) -> None:
         """For this many networks, and minibatches of `rows` agents side by side."""
-        self._tapes, self._jobs = tapes, Jobs()
+        self._tapes, self._jobs, self._ignored = tapes, Jobs(), set[tuple[int, str]]()
         shares = max(1, rows // FEWEST_ROWS)
         most = min(MOST_THREADS, shares * networks)
         if (width := max(n for n in range(1, most + 1) if threads % n == 0)) > 1:
@@ -35,7 +36,12 @@ class CpuReplay(Replay):
             self._jobs = ParallelJobs(width, threads // width, shares)
 
     def __call__(self, method: Any, *parts: object) -> Any:
-        return self._tapes.taped(method, parts)
+        return self._tapes.taped(method, parts, self._ignored)
+
+    def ignoring(self, owner: object, *names: str) -> Replay:
+        ignoring = copy(self)
+        ignoring._ignored = {(id(owner), name) for name in names}
+        return ignoring
 
     def jobs(self, functions: Iterable[Callable[..., Any]]) -> AbstractContextManager[Jobs]:
         """Python always runs in the caller's thread, where hooks and breakpoints expect it."""

@@ -81,7 +81,8 @@ class Sensors:
         kind, floor = self._options.observation_type, self._floor
         contents = shelves.new_zeros(floor.size, shelves.shape[1], dtype=torch.uint8)
         contents.scatter_(0, shelves, 1).scatter_(0, shelves[: self._options.requests], 2)
-        contents.scatter_add_(0, robots.cell, (3 * robots.direction + 3).byte())  # see `_readings`
+        with_robots = contents.gather(0, robots.cell) + 3 * robots.direction + 3  # see `_readings`
+        contents.scatter_(0, robots.cell, with_robots.byte())  # a GPU cannot add bytes in place
         if kind == "image":
             return self._image(robots, contents)
 
