@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mappo.algorithm.execution import AS_WRITTEN, Replay
 from mappo.algorithm.extras import store_signals
-from mappo.algorithm.precision import tensor_cores
+from mappo.algorithm.precision import Products, products
 from mappo.algorithm.rollout import Rollout, allocate, store
 from mappo.algorithm.valuation import Valuation, before_reset
 from mappo.models.hooks import forward_hooks, with_hooks_measured
@@ -53,10 +53,10 @@ class Collector:
         chunk: int,
         block_steps: int = 1 << 16,
         keep_outputs: bool = False,
-        tf32: bool | None = None,
+        kernels: Products = None,
     ) -> None:
         self.env, self.networks, self.generator = env, networks, generator
-        self.length, self.tf32 = length, tf32
+        self.length, self.kernels = length, kernels
         self.replay: Replay = AS_WRITTEN
         self.opponents: OtherPlayers | None = None
         self.restart(view)
@@ -135,7 +135,7 @@ class Collector:
             if any(forward_hooks(players[name])):
                 actors[name] = partial(with_hooks_measured, players[name], actors[name])
         critic = Valuation(
-            rollout, networks, self.critic_memory, self._critic_steps, self.tf32, self.replay
+            rollout, networks, self.critic_memory, self._critic_steps, self.kernels, self.replay
         )
         if self.opponents:
             return actors, critic, self.opponents.join_in(self.env.step, self.replay)
@@ -157,7 +157,7 @@ class Collector:
         return self.opponents.hide(view) if self.opponents else view
 
     def _act(self, actors: Actors, view: View, states: States) -> dict[str, PolicyStep]:
-        with tensor_cores(self.tf32):
+        with products(self.kernels):
             return {k: act(view.groups[k], states[k], self.generator) for k, act in actors.items()}
 
     def _inputs(self, view: View, chosen: dict[str, PolicyStep]) -> dict[str, Inputs]:

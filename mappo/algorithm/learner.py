@@ -23,7 +23,7 @@ from mappo.algorithm.loss_inputs import NO_TERMS, Terms
 from mappo.algorithm.metrics import Sums, means, plain_sums
 from mappo.algorithm.minibatches import Block, Chunking, deal_epochs
 from mappo.algorithm.passes import LOG_RATIO_LIMIT, ActorLearner, CallbackLearner, CriticLearner
-from mappo.algorithm.precision import tensor_cores
+from mappo.algorithm.precision import Products, products
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates
 from mappo.algorithm.teams import Teams
@@ -49,12 +49,12 @@ class Learner:
         teams: Teams | None = None,
         ranks: Ranks = ALONE,
         terms: Terms = NO_TERMS,
-        tf32: bool | None = None,
+        kernels: Products = None,
         replay: Replay = AS_WRITTEN,
     ) -> None:
         self.networks, self.config, self.chunking = networks, config, chunking
         self.generator, self.teams, self.ranks = generator, teams, ranks
-        self.tf32, self.replay = tf32, replay
+        self.kernels, self.replay = kernels, replay
         self.configs = {name: (per_group or {}).get(name, config) for name in networks.trained}
         self.owned = CallbackLearner(config, generator.device)
         self.actors = {
@@ -91,7 +91,7 @@ class Learner:
         for name, magnet in self.magnets.items():
             magnet.refresh(networks.players[name])
 
-        with torch.enable_grad(), tensor_cores(self.tf32):
+        with torch.enable_grad(), products(self.kernels):
             if self.config.order == "sequential":
                 metrics |= self.train_in_turn(batch, rates)
             else:

@@ -1,4 +1,4 @@
-"""TF32 for the networks alone: a task's physics and the statistics keep full precision.
+"""The kernels of the networks' products. A task's physics and the statistics keep torch's own.
 
 From 2.9 on, torch has each setting twice: as the old `allow_tf32` and `float32_matmul_precision`,
 and as one `fp32_precision` for each kind of operation. The old getters, which compilers and
@@ -7,21 +7,33 @@ user made in the new way alone comes back with the old one agreeing.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
 
 import torch
 
 _BACKENDS: Any = torch.backends
 _HAS_FP32_PRECISION = hasattr(_BACKENDS.cudnn, "conv")
+Products = Literal["tf32", "float32", "onednn"] | None  # the first two are a GPU's
+
+
+def products(kind: Products) -> AbstractContextManager[None]:
+    """Choose these kernels, and put torch's settings back afterwards. None leaves them alone."""
+    if kind is None:
+        return nullcontext()
+    return _onednn() if kind == "onednn" else _tensor_cores(kind == "tf32")
 
 
 @contextmanager
-def tensor_cores(tf32: bool | None) -> Iterator[None]:
-    """Turn TF32 on or off in cuBLAS and cuDNN, and put it back. None leaves it alone."""
-    if tf32 is None:
+def _onednn() -> Iterator[None]:
+    with _matmul_settings_kept():
+        torch.set_float32_matmul_precision("medium")
         yield
-    elif _HAS_FP32_PRECISION:
+
+
+@contextmanager
+def _tensor_cores(tf32: bool) -> Iterator[None]:
+    if _HAS_FP32_PRECISION:
         with _cublas(tf32), _cudnn(tf32):
             yield
     else:
@@ -42,6 +54,13 @@ def _old_switches(tf32: bool) -> Iterator[None]:
 
 @contextmanager
 def _cublas(tf32: bool) -> Iterator[None]:
+    with _matmul_settings_kept():
+        _BACKENDS.cuda.matmul.allow_tf32, _BACKENDS.mkldnn.matmul.fp32_precision = tf32, "ieee"
+        yield
+
+
+@contextmanager
+def _matmul_settings_kept() -> Iterator[None]:
     gpu, cpu = _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul  # one old setting stands for both
     on_gpu, on_cpu = gpu.fp32_precision, cpu.fp32_precision
     try:
@@ -49,7 +68,6 @@ def _cublas(tf32: bool) -> Iterator[None]:
     except RuntimeError:  # the old setting and the new ones disagree
         level = "highest" if on_gpu != "tf32" else "medium" if on_cpu == "bf16" else "high"
     try:
-        gpu.allow_tf32, cpu.fp32_precision = tf32, "ieee"
         yield
     finally:
         torch.set_float32_matmul_precision(level)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mappo.algorithm.execution import Replay
-from mappo.algorithm.precision import tensor_cores
+from mappo.algorithm.precision import Products, products
 from mappo.algorithm.rollout import Rollout, store
 from mappo.models.inputs import CriticInputs
 from mappo.models.networks import Networks
@@ -25,10 +25,10 @@ class Valuation:
         networks: Networks,
         memory: Tree,
         steps: int,
-        tf32: bool | None,
+        kernels: Products,
         replay: Replay,
     ) -> None:
-        self._rollout, self._networks, self._tf32 = rollout, networks, tf32
+        self._rollout, self._networks, self._kernels = rollout, networks, kernels
         self._critic, self._steps = replay(networks.values, *networks.critics), steps  # per call
         self._valued, self.memory = 0, memory  # the steps seen so far, and the memory after them
 
@@ -58,7 +58,7 @@ class Valuation:
 
     def _values(self, inputs: CriticInputs) -> tuple[dict[str, Tensor], Tree]:
         """Values in the units of the return, and the critic's memory after these steps."""
-        with tensor_cores(self._tf32):
+        with products(self._kernels):
             values, memory = self._critic(inputs, self.memory)
         moments = self._networks.value_moments
         return {name: moments[name].restore(values[name]) for name in moments}, memory

@@ -5,6 +5,7 @@ from textwrap import wrap
 
 from gymnasium import Space
 
+from mappo.algorithm.cpu_kernels import default_library
 from mappo.config import Config
 from mappo.config.keys import is_frozen, own_keys
 from mappo.errors import listing
@@ -12,6 +13,7 @@ from mappo.padding import Padded, PaddedGraph
 from mappo.replay.choice import describe
 from mappo.spaces import leaves
 from mappo.training.build import RunParts
+from mappo.training.loop_parts import kernels_for
 from mappo.training.memory_estimate import size_text
 from mappo.training.plan import Plan
 from mappo.training.zero_sum import ADVICE, needs_advice
@@ -47,7 +49,15 @@ def overview(parts: RunParts) -> list[tuple[str, str]]:
     rows.append(("memory", f"about {size_text(plan.footprint.total)} at the peak"))
     threads = f"{plan.threads} threads" if plan.threads > 1 else "1 thread"
     rows.append(("device", f"{config.device}, {threads}, seed {plan.seed}"))
+    rows.append(("kernels", kernels_text(plan)))
     return rows + small_run_rows(parts) + replay_rows(parts)
+
+
+def kernels_text(plan: Plan) -> str:
+    kind = kernels_for(plan)
+    names = {None: f"float32 on {default_library()}", "onednn": "float32 on oneDNN"}
+    text = names.get(kind, f"{kind} on cuBLAS")
+    return f"bfloat16, and otherwise {text}" if plan.config.precision == "bfloat16" else text
 
 
 def list_texts(space: Space) -> list[str]:

@@ -341,7 +341,9 @@ class Config(Section):
         "auto", "Torch's CPU threads", MACHINE
     )
     precision: Choice[Literal["tf32", "float32", "bfloat16"]] = key(
-        "tf32", "Of the networks' matrix products; tf32 is float32 on a CPU", LEARNING | CHANGEABLE
+        "tf32",
+        "Of the networks' products. On a CPU, tf32 is float32 on the fastest kernels",
+        LEARNING | CHANGEABLE,
     )
     replay: Choice[Literal["auto", "all", "off"]] = key(
         "auto",

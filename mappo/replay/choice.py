@@ -87,6 +87,4 @@ def switched_off(config: Config, device: torch.device) -> str | None:
         return None if config.cuda_graphs else "cuda_graphs=false"
     if config.compile:
         return "compile=true"
-    if config.precision == "bfloat16":
-        return "tapes do not cover precision=bfloat16"
     return None if config.cpu_tapes else "cpu_tapes=false"

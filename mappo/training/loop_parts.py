@@ -3,9 +3,11 @@
 import torch
 
 from mappo.algorithm.collector import Collector
+from mappo.algorithm.cpu_kernels import onednn_pays
 from mappo.algorithm.learner import Learner
 from mappo.algorithm.loss_inputs import Terms
 from mappo.algorithm.minibatches import Chunking
+from mappo.algorithm.precision import Products
 from mappo.algorithm.teams import Teams
 from mappo.config.keys import Config, PPOConfig, for_group, is_frozen, keeps_outputs
 from mappo.league.matchmaking import League
@@ -13,6 +15,7 @@ from mappo.replay.choice import choose_replay
 from mappo.system.ranks import Ranks
 from mappo.training.build import RunParts
 from mappo.training.opened_envs import OpenedEnvs
+from mappo.training.plan import Plan
 
 
 def prepare_networks(parts: RunParts) -> None:
@@ -33,11 +36,23 @@ def own_ppo_keys(config: Config) -> dict[str, PPOConfig]:
     return {k: for_group(config, k).ppo for k, x in config.per_group.items() if x and x.ppo}
 
 
+def kernels_for(plan: Plan) -> Products:
+    config = plan.config
+    if config.device != "cpu":
+        return "float32" if config.precision == "float32" else "tf32"
+    if config.precision == "float32" or config.compile:
+        return None
+    chunk = min(config.model.chunk, plan.length) if plan.sizes.memory else 1
+    # Each activation takes 4 bytes, and about as many multiplications as a layer is wide.
+    multiplications = plan.activation_bytes // 4 * max(config.model.hidden)
+    steps = plan.envs * plan.length // config.ppo.minibatches
+    return "onednn" if onednn_pays(steps * multiplications, chunk) else None
+
+
 def collector_and_learner(
     parts: RunParts, envs: OpenedEnvs, generator: torch.Generator, *, terms: Terms, ranks: Ranks
 ) -> tuple[Collector, Learner]:
     config, plan, device = parts.plan.config, parts.plan, parts.device
-    tf32 = config.precision != "float32" if device.type == "cuda" else None
     collector = Collector(
         envs.wrapped,
         envs.first_view,
@@ -47,7 +62,7 @@ def collector_and_learner(
         chunk=config.model.chunk,
         block_steps=plan.block_steps,
         keep_outputs=keeps_outputs(config),
-        tf32=tf32,
+        kernels=kernels_for(plan),
     )
     chunk = collector.rollout.chunk
     chunking = Chunking(plan.length, plan.envs, chunk, config.ppo.minibatches, plan.block_steps)
@@ -64,7 +79,7 @@ def collector_and_learner(
         teams=teams,
         ranks=ranks,
         terms=terms,
-        tf32=tf32,
+        kernels=collector.kernels,
         replay=collector.replay,
     )
 

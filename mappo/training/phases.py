@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from mappo.adapters.batched.observed_masks import MaskedByObservation
 from mappo.algorithm.collector import Collector
 from mappo.algorithm.execution import AS_WRITTEN
+from mappo.algorithm.precision import products
 from mappo.config import Config
 from mappo.models.replayable import is_replayable, replayable
 from mappo.replay.cuda_recorder import CudaRecorder
@@ -25,6 +26,7 @@ class Phases:
     def __init__(self, config: Config, task: Any, collector: Collector) -> None:
         self._config, self._task, self._collector = config, task, collector
         self._rollout = self.update = AS_WRITTEN
+        self._on_tape = False  # whether the whole rollout may be one
         self._graph: Any = None  # the rollout's, if it may get one
         self._clock: Any = None  # a `Lockstep` task's, in compiled or captured rollouts
         self._built_in = is_replayable(type(task)) and hasattr(task, "clock_for_replay")
@@ -32,7 +34,7 @@ class Phases:
         if self._built_in and self._compiled:
             self._set_clock()
         elif self._built_in and task.repeats_after(collector.length):
-            self._rollout = collector.replay  # a whole rollout is one tape
+            self._rollout, self._on_tape = collector.replay, collector.rollout.done.is_cpu
 
     def use_graphs(self, recorder: CudaRecorder, why_not_update: str | None) -> None:
         from mappo.replay.graphs import CudaReplay, warn_eager
@@ -64,7 +66,11 @@ class Phases:
         ):
             with self._clock.rollout():
                 return replayed(method)
-        return replayed(method)
+        if self._built_in and replayed is whole_rollout:
+            with self._task.replaying(collector.replay):
+                return method()
+        with products(collector.kernels if self._on_tape else None):  # a tape skips this setting
+            return replayed(method)
 
     def task_changed(self) -> None:
         """A graph holds a task's Python numbers as they were, so it is captured again."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import backends
 
-from mappo.algorithm.precision import tensor_cores
+from mappo.algorithm.precision import products
 
 HAS_NEW = hasattr(backends.cudnn, "conv")
 OLD = ("get_float32_matmul_precision()", "cuda.matmul.allow_tf32", "cudnn.allow_tf32")
@@ -78,7 +78,7 @@ def test_every_getter_works_in_the_block_and_the_users_setting_comes_back(settin
         run(setting, exec)
         warnings.simplefilter("error")
         before = readings()
-        with suppress(KeyError), tensor_cores(tf32):
+        with suppress(KeyError), products("tf32" if tf32 else "float32"):
             inside = readings()
             raise KeyError
         return before, inside, readings()
@@ -94,20 +94,36 @@ def test_every_getter_works_in_the_block_and_the_users_setting_comes_back(settin
 
 @pytest.mark.skipif(not HAS_NEW, reason="needs torch's fp32_precision")
 @pytest.mark.parametrize("earlier", ["none", "tf32"])
-def test_a_later_setting_for_all_backends_has_its_usual_effect(earlier):
-    def later(tf32):
+@pytest.mark.parametrize("kind", ["tf32", "onednn"])
+def test_a_later_setting_for_all_backends_has_its_usual_effect(earlier, kind):
+    def later(kind):
         backends.fp32_precision = earlier
-        with tensor_cores(tf32):
+        with products(kind):
             pass
         backends.fp32_precision = "ieee"
         return [run(getter) for getter in NEW]
 
-    assert in_a_fork(lambda: later(True)) == in_a_fork(lambda: later(None))
+    assert in_a_fork(lambda: later(kind)) == in_a_fork(lambda: later(None))
+
+
+@pytest.mark.skipif(not HAS_NEW, reason="needs torch's fp32_precision")
+@pytest.mark.parametrize("setting", SETTINGS + NEW_SETTINGS)
+def test_the_users_setting_comes_back_after_onednn(setting):
+    def switch():
+        run(setting, exec)
+        before = readings()
+        with products("onednn"):
+            inside = readings()
+        return before, inside, readings()
+
+    before, inside, after = in_a_fork(switch)
+    assert inside["get_float32_matmul_precision()"] == "medium"
+    assert before.items() <= after.items()
 
 
 def test_none_leaves_everything_alone():
     before = readings()
-    with tensor_cores(None):
+    with products(None):
         assert readings() == before
 
 
@@ -116,7 +132,7 @@ def test_a_compiled_layer_trains_in_the_block():
     layer = torch.nn.Linear(256, 256, device="cuda")
     x = torch.randn(256, 256, device="cuda")
     wanted = layer(x)
-    with tensor_cores(True):
+    with products("tf32"):
         got = torch.compile(layer, fullgraph=True)(x)
         got.sum().backward()
     torch.testing.assert_close(got, wanted, atol=1e-2, rtol=0)

@@ -40,6 +40,7 @@ SETTINGS = TASKS | {
         {"model.layer_norm": True, "model.input_norm": True, "ppo.minibatches": 1},
         {"ppo.value_clip": 0.2, "ppo.huber_delta": 10, "critic.input": "local"},
     ],
+    "an LSTM in bfloat16": ["mappo/spread", {"model.memory": "lstm", "precision": "bfloat16"}],
     "a KL stop": ["mappo/spread", {"ppo.target_kl": 1e-3, "ppo.epochs": 6, "groups": "separate"}],
 }
 THREADS = TAPES | {"threads": 2, "rollout.envs": 96, "rollout.length": 12, "model.chunk": 4}
@@ -78,6 +79,16 @@ def test_a_grid_tasks_rollout_is_one_tape(task, episode):
     replayed, plain = pair(f"mappo/{task}", keys, ONCE)
     assert_same_bits(replayed, plain)
     assert not python_calls(replayed, {"Collector.collect", "Lockstep.step"})
+
+
+@pytest.mark.parametrize(("task", "episode"), [("warehouse", 7), ("recall", 5)])
+def test_the_rules_are_a_tape_when_episodes_cross_rollouts(task, episode):
+    keys = {"env.kwargs": lasting(task, episode), "rollout.length": 3}
+    replayed, plain = pair(f"mappo/{task}", keys, ONCE)
+    assert_same_bits(replayed, plain, updates=6)
+    rules = {"ReplayedRules.run", "Lockstep._advance_and_observe"}
+    assert not python_calls(replayed, rules)
+    assert python_calls(plain, rules)
 
 
 @pytest.mark.parametrize("task", ["spread", "speaker_listener", "reference", "tag", "navigation"])
