@@ -50,11 +50,12 @@ class Learner:
         ranks: Ranks = ALONE,
         terms: Terms = NO_TERMS,
         kernels: Products = None,
+        pack: bool = False,  # whether an actor may leave out the agents that do not act
         replay: Replay = AS_WRITTEN,
     ) -> None:
         self.networks, self.config, self.chunking = networks, config, chunking
         self.generator, self.teams, self.ranks = generator, teams, ranks
-        self.kernels, self.replay = kernels, replay
+        self.kernels, self.pack, self.replay = kernels, pack, replay
         self.configs = {name: (per_group or {}).get(name, config) for name in networks.trained}
         self.owned = CallbackLearner(config, generator.device)
         self.actors = {
@@ -109,24 +110,26 @@ class Learner:
         learners += [self.critic] if batch.critic else []
         owned = [self.owned] if self.owned.optimizer.parameters else []
         backward = {net: self.replay(net.backward, *net.models) for net in learners}
-        rows: dict[Any, Any] = {net: net.rows(batch) for net in learners}
-        chunkings = {net: net.chunking(self.chunking) for net in learners}
         everyone: list[Any] = [*learners, *owned]
         step = {net: partial(self.replay(net.optimizer.step), net.lr(rates)) for net in everyone}
         may_stop = any(self.actors[name].config.target_kl for name in batch.actors)
         metrics: dict[str, Tensor] = {}
 
         with self.replay.jobs(backward.values()) as jobs:
+            rows = {net: net.rows(batch, self.chunking, jobs.shares, self.pack) for net in learners}
+            chunkings = {net: x.chunking for net, x in rows.items()}
             epochs = deal_epochs(chunkings, self.config.epochs, self.generator, jobs.shares)
             for epoch, minibatches in enumerate(epochs, 1):
                 measure = may_stop or epoch == self.config.epochs
                 sums, norms = list[Sums](), defaultdict[str, list[Tensor]](list)
-                for blocks in minibatches:
-                    training = [net for net in learners if net in blocks]
+                for dealt in minibatches:
+                    training = [net for net in learners if net in dealt]
                     everyone = [*training, *owned]
                     # Each network sums its gradient over the minibatch's blocks, and over ranks.
-                    passes = [(net, block) for net in training for block in blocks[net]]
-                    calls = (partial(backward[n], rows[n], b, rates, measure) for n, b in passes)
+                    passes = [(net, x) for net in training for x in rows[net].blocks(dealt[net])]
+                    calls = (
+                        partial(backward[n], rows[n].batch, b, rates, measure) for n, b in passes
+                    )
                     for (net, _), (gradient, measured) in zip(passes, jobs.run(calls), strict=True):
                         net.optimizer.add(gradient)
                         sums.append(measured)
@@ -210,9 +213,16 @@ class Learner:
             magnet.follow(self.networks.players[name])
 
     def _measure_kl(self, actors: list[ActorLearner], batch: Batch) -> dict[str, Tensor]:
-        measure = {x.group: self.replay(x.measure_kl, x.model) for x in actors}
-        blocks = self._blocks_in_order()
-        return means((measure[k](batch.actors[k], x) for k in measure for x in blocks), self.ranks)
+        measure = {actor: self.replay(actor.measure_kl, actor.model) for actor in actors}
+        with self.replay.jobs(measure.values()) as jobs:
+            calls = []
+            for actor in actors:
+                rows = actor.rows(batch, self.chunking, jobs.shares, self.pack)
+                for minibatch in rows.chunking.in_order(self.generator.device, jobs.shares):
+                    calls += [
+                        partial(measure[actor], rows.batch, x) for x in rows.blocks(minibatch)
+                    ]
+            return means(jobs.run(calls), self.ranks)
 
     def _blocks_in_order(self) -> list[Block]:
         minibatches = self.chunking.in_order(self.generator.device)

@@ -77,7 +77,7 @@ class Chunking:
     @property
     def blocks(self) -> int:
         """How many a minibatch needs to keep within `block_steps`."""
-        return len(self._spans(shares=1))
+        return sum(self._blocks_for(*run) for run in self._runs())
 
     def by_agent(self, agents: int) -> "Chunking":
         """For tensors from `agents_apart`, in which each agent stands for an environment."""
@@ -121,23 +121,30 @@ class Chunking:
             for i in range(self.minibatches)
         ]
 
-    def _spans(self, shares: int) -> list[tuple[int, slice]]:
-        """Each block's steps, and its place among a minibatch's chunks.
+    def _runs(self) -> list[tuple[int, int]]:
+        """How many of a minibatch's chunks pass through a network with how many steps.
 
-        Each block that `block_steps` asks for is cut further into `shares`. The short chunks are
-        padded to the others' length, unless that would cost more than a pass of their own.
+        The short chunks are padded to the others' length, unless that would cost more than a pass
+        of their own.
         """
         total, rest = self.minibatch_chunks, self.length % self.chunk
         whole = ceil(self.counts[0] / self.minibatches)
-        apart = (total - whole) * (self.chunk - rest) >= WORTH_A_PASS * self.block_steps
-        count = whole if apart else total
-        spans = self._cut(0, count, self.chunk, shares)
-        return spans + self._cut(count, total - count, rest, 1) if apart else spans
+        if (total - whole) * (self.chunk - rest) >= WORTH_A_PASS * self.block_steps:
+            return [(whole, self.chunk), (total - whole, rest)]
+        return [(total, self.chunk)]
 
-    def _cut(self, start: int, count: int, steps: int, shares: int) -> list[tuple[int, slice]]:
-        blocks = min(ceil(count / max(1, self.block_steps // steps)) * shares, count)
-        edges = [start + count * i // blocks for i in range(blocks + 1)]
-        return [(steps, slice(a, b)) for a, b in pairwise(edges)]
+    def _blocks_for(self, count: int, steps: int) -> int:
+        return ceil(count / max(1, self.block_steps // steps))
+
+    def _spans(self, shares: int) -> list[tuple[int, slice]]:
+        """Each block's steps, and its place. One of whole chunks is cut further into `shares`."""
+        spans, start = [], 0
+        for count, steps in self._runs():
+            blocks = min(self._blocks_for(count, steps) * (1 if start else shares), count)
+            edges = [start + count * i // blocks for i in range(blocks + 1)]
+            spans += [(steps, slice(a, b)) for a, b in pairwise(edges)]
+            start += count
+        return spans
 
 
 def deal_epochs(

@@ -11,22 +11,22 @@ from mappo.algorithm.batch import ActorBatch, Batch, Configs, CriticBatch
 from mappo.algorithm.loss_inputs import ActorPass, CriticPass, Terms, with_hidden
 from mappo.algorithm.magnet import Magnet
 from mappo.algorithm.metrics import Sums, masked_sums
-from mappo.algorithm.minibatches import Block, Chunking, agents_apart
+from mappo.algorithm.minibatches import Block, Chunking
 from mappo.algorithm.muon import hidden_weights
 from mappo.algorithm.optimizer import Optimizer
 from mappo.algorithm.rollout import Rollout
+from mappo.algorithm.rows import Rows, actor_rows
 from mappo.algorithm.schedules import Rates
 from mappo.config.keys import PPOConfig
 from mappo.models.distribution import Distribution
 from mappo.models.inputs import Inputs
 from mappo.models.networks import Networks, group_of
 from mappo.models.parts import PartByPart
-from mappo.models.players import Decisions, GroupPolicy, communicates
+from mappo.models.players import Decisions, GroupPolicy
 from mappo.models.replayable import replayable
 from mappo.trees import Tree, tree_map
 
 LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
-LARGE_TEAM = 100  # agents in one group
 Loss = tuple[Tensor, Tensor, Sums]  # summed over rows, how many they are, and their metrics
 
 
@@ -161,18 +161,11 @@ class ActorLearner:
             metrics[f"lr_share/{self.group}"] = self.lr_share
         return metrics
 
-    def rows(self, batch: Batch) -> ActorBatch:
-        rows = batch.actors[self.group]
-        if not learns_by_agent(self.model):
-            return rows
-        apart = agents_apart(replace(rows, old_log_std=None))  # which has no agents
-        return replace(apart, old_log_std=rows.old_log_std)
-
-    def chunking(self, whole_teams: Chunking) -> Chunking:
-        """How its `rows` are dealt into minibatches."""
-        if not learns_by_agent(self.model):
-            return whole_teams
-        return whole_teams.by_agent(len(self.model.group.agents))
+    def rows(self, batch: Batch, chunking: Chunking, shares: int, pack: bool) -> Rows:
+        has_terms = bool(self.own_policy_loss or self.terms)
+        return actor_rows(
+            self.model, batch.actors[self.group], chunking, shares, pack and not has_terms
+        )
 
     def lr(self, rates: Rates) -> Tensor | float:
         return rates.of(self.group).lr * self.lr_share
@@ -248,12 +241,9 @@ class CriticLearner:
             totals.append(loss.flatten().dot(weight))
         return sum(totals[1:], totals[0]), sum(counts[1:], counts[0]), sums
 
-    def rows(self, batch: Batch) -> CriticBatch | None:
-        return batch.critic
-
-    def chunking(self, whole_teams: Chunking) -> Chunking:
+    def rows(self, batch: Batch, chunking: Chunking, shares: int, pack: bool) -> Rows:
         """It never splits a team, since each value may depend on every agent."""
-        return whole_teams
+        return Rows(batch.critic, chunking)
 
     def lr(self, rates: Rates) -> Tensor | float:
         return rates.critic_lr
@@ -263,16 +253,6 @@ class CriticLearner:
         return hidden_weights(
             nn.ModuleList(self.models), lambda: self.networks.values(inputs, memory)
         )
-
-
-def learns_by_agent(policy: GroupPolicy) -> bool:
-    """Whether its minibatches split the team.
-
-    A large team's rollout has few chunks, and a minibatch of one or two would see little of it.
-    Messages, an agent's id and the user's code all need each agent in its slot.
-    """
-    needs_slots = policy.own_code or policy.agent_id or communicates(policy.actor)
-    return len(policy.group.agents) >= LARGE_TEAM and not needs_slots
 
 
 def _first_rows(inputs: Tree, memory: Tree) -> tuple[Tree, Tree]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mappo.algorithm.minibatches import Chunking
-from mappo.algorithm.passes import learns_by_agent
+from mappo.algorithm.rows import learns_by_agent
 from mappo.config import Config
 from mappo.config.keys import own_keys
 from mappo.models.checks.behaviour import example_inputs

@@ -179,7 +179,7 @@ class GroupPolicy(Player):
         return None if self.spread is None else low + (high - low) * self.spread.sigmoid()
 
     def with_agent_id(self, inputs: Inputs) -> Inputs:
-        if not self.agent_id:
+        if not self.agent_id or inputs.agent_id is not None:
             return inputs
         one_hot = torch.eye(len(self.group.agents), device=inputs.first.device)
         return replace(inputs, agent_id=one_hot.expand(*inputs.first.shape, -1))

@@ -80,6 +80,9 @@ def collector_and_learner(
         ranks=ranks,
         terms=terms,
         kernels=collector.kernels,
+        pack=device.type == "cpu"
+        and config.replay != "off"
+        and not (config.compile or config.cuda_graphs),
         replay=collector.replay,
     )
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from mappo.algorithm import passes
+from mappo.algorithm import rows
 from mappo.algorithm.minibatches import Chunking, agents_apart
 from tests.support.small_tasks import Churn, Match
 from tests.support.trainers import FROZEN, small_trainer
@@ -15,7 +15,7 @@ CROWD = {"env.kwargs.agents": 100, "rollout.envs": 2, "rollout.length": 2}
 
 def gradients(monkeypatch, keys, large_team):
     """Each network's gradient, added up over an epoch at fixed weights, and how it was dealt."""
-    monkeypatch.setattr(passes, "LARGE_TEAM", large_team)
+    monkeypatch.setattr(rows, "LARGE_TEAM", large_team)
     common = {"model.agent_id": False, "ppo.minibatches": 3, "ppo.block_steps": 5}
     trainer = small_trainer(Churn, FROZEN, common, keys)
     found = {}
@@ -46,7 +46,7 @@ def test_the_agents_gradients_add_up_to_that_of_whole_teams(monkeypatch, keys):
 def test_happo_weighs_each_agent_by_the_ratio_of_the_whole_teams_before_it(monkeypatch):
     moved = []
     for size in (2, 100):
-        monkeypatch.setattr(passes, "LARGE_TEAM", size)
+        monkeypatch.setattr(rows, "LARGE_TEAM", size)
         # With so large an epsilon, Adam's step is proportional to the gradient.
         keys = {"ppo.order": "sequential", "ppo.adam_eps": 10, "ppo.lr": 30, "ppo.block_steps": 5}
         trainer = small_trainer(Churn, keys, "model.agent_id=false")
