@@ -40,6 +40,7 @@ if TYPE_CHECKING:  # `as` marks a name as exported
     from mappo.spec import Slots as Slots
     from mappo.spec import TimeStep as TimeStep
     from mappo.spec import View as View
+    from mappo.system.joining import process_group as process_group
     from mappo.trainer import Trainer as Trainer
 
 _MODULES = {
@@ -60,6 +61,7 @@ _MODULES = {
     "policy": ("Policy",),
     "spaces": ("flatten",),
     "spec": ("BatchedEnv", "EnvSpec", "GroupSpec", "Outcome", "Slots", "TimeStep", "View"),
+    "system.joining": ("process_group",),
     "trainer": ("Trainer",),
 }
 _NAMES = sorted(name for names in _MODULES.values() for name in names)

@@ -21,7 +21,7 @@ from mappo.run.checkpoints import Counters
 from mappo.run.progress import ProgressView
 from mappo.run.resume import Origin, reopen, resumed_config
 from mappo.run.start import start
-from mappo.system import signals
+from mappo.system import heartbeat
 from mappo.system.global_streams import seeded_streams
 from mappo.system.ranks import Ranks
 from mappo.system.seeds import stream_seed
@@ -107,12 +107,12 @@ class Trainer:
     def train(self, progress: bool = True) -> Policy:
         """Train to the end, save, and return the policy. `progress=False` hides the bar."""
         shown = progress and not self.loop.ranks.rank and not self.finished
-        with self._life.guard(), ProgressView(self.env_steps, self.config.steps, shown) as view:
+        with self._life.guard(), ProgressView(self.config, self.counters, shown) as view:
             if not self.finished:
                 warn(self._script_notes)
                 self._start()
             while not self.finished:
-                view.show(self._update())
+                view.show(self._update(), self.counters)
             self._finish()
         return self.policy
 
@@ -136,8 +136,10 @@ class Trainer:
         ):
             require_float32()
             began = perf_counter()
-            metrics = self.loop.step(self._on_rollout)
-            metrics = self._state.count(metrics, perf_counter() - began)
+            with heartbeat.waiting():
+                metrics = self.loop.step(self._on_rollout)
+            learned = perf_counter()
+            metrics = self._state.count(metrics, learned - began)
             self._choice.forget()
             if self.finished and self.config.eval.every_steps:  # so that it plays as it is saved
                 self._choice.settle(self.policy, self.counters)
@@ -145,6 +147,7 @@ class Trainer:
             metrics |= scores
             self._hooks.call("on_update", self, metrics)
             self._life.record(metrics, video)
+            self._state.other_seconds = perf_counter() - learned
         return metrics
 
     def _finish(self) -> None:
@@ -173,7 +176,7 @@ class Trainer:
 
         The trainer stays open for the last pass of the loop, and closes after it.
         """
-        with signals.sigterm_raises():  # also while the caller's loop body runs
+        with self._life.stoppable():  # also while the caller's loop body runs
             try:
                 while not self.finished:
                     yield self._step()
@@ -230,7 +233,7 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        """Whether the run has reached `config.steps`, or was ended by `stop()`."""
+        """Whether the run has reached `steps` or `max_seconds`, or was ended by `stop()`."""
         return self._life.finished
 
     @property

@@ -30,7 +30,7 @@ Some types have short names:
 | `AgentID` | An agent's name in its environment, which may be anything hashable |
 """
 SECTIONS = {
-    "Training": "Config Trainer training.envs:TrainingEnvs",
+    "Training": "Config Trainer training.envs:TrainingEnvs process_group",
     "Trained policies": "Policy ActionDistribution evaluate Evaluation Score export_onnx",
     "Your own models": "ActorSpec Inputs CriticSpec CriticInputs Memory SmaxActor flatten",
     "Changing the algorithm": "Callback Rollout models.players:Decisions "

@@ -5,7 +5,7 @@ from math import cos, pi
 
 from torch import Tensor
 
-from mappo.config.keys import PPOConfig
+from mappo.config.keys import Config, PPOConfig
 from mappo.models.replayable import replayable
 
 ENTROPY = 0.01
@@ -22,6 +22,12 @@ class Rates:
 
     def of(self, group: str) -> "Rates":
         return self.groups.get(group, self)
+
+
+def progress(config: Config, env_steps: int, seconds: float) -> float:
+    """The share of the horizon that a run has behind it, by whichever limit it is nearer to."""
+    by_steps = env_steps / (config.schedule_steps or config.steps)
+    return max(by_steps, seconds / config.max_seconds) if config.max_seconds else by_steps
 
 
 def scheduled(config: PPOConfig, progress: float) -> Rates:

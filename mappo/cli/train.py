@@ -13,6 +13,7 @@ from mappo.cli.terminal import Parser, complain, program, say, table
 from mappo.config import Config, key_help, parse_overrides, presets
 from mappo.errors import RunError, UsageError
 from mappo.system.signals import Terminated, sigterm_raises
+from mappo.system.torchrun import ending_with_launcher
 
 if TYPE_CHECKING:
     from mappo.trainer import Trainer
@@ -50,10 +51,11 @@ def run(words: list[str]) -> None:
     with suppress(ValueError):
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        if flags.resume is None:
-            _begin(config, flags.continue_run)
-        else:
-            _resume(flags.resume, words, flags.trust)
+        with ending_with_launcher():
+            if flags.resume is None:
+                _begin(config, flags.continue_run)
+            else:
+                _resume(flags.resume, words, flags.trust)
     except Terminated:
         raise
     except SystemExit as stop:  # whatever its code, the run is not done
@@ -62,11 +64,13 @@ def run(words: list[str]) -> None:
 
 
 def _begin(config: Config, continue_run: bool) -> None:
-    from mappo.cli.launch import process_group
     from mappo.run.start import start
+    from mappo.system.joining import process_group
+    from mappo.system.ranks import Ranks
     from mappo.trainer import trainer_from
 
-    with process_group(config.device) as ranks:
+    with process_group(config.device):
+        ranks = Ranks.current()
         with start(config, continue_run or "auto", ranks) as origin:
             seed = origin.config.seed
             if seed == "auto":
@@ -78,14 +82,16 @@ def _begin(config: Config, continue_run: bool) -> None:
 
 
 def _resume(run: str, overrides: list[str], trust: bool) -> None:
-    from mappo.cli.launch import process_group
     from mappo.run.folder import find_run
     from mappo.run.record import RunRecord
     from mappo.run.resume import resumed_config
+    from mappo.system.joining import process_group
+    from mappo.system.ranks import Ranks
     from mappo.trainer import Trainer
 
     config = resumed_config(RunRecord.read(find_run(run)), overrides)
-    with process_group(config.device) as ranks:
+    with process_group(config.device):
+        ranks = Ranks.current()
         if config.seed != "auto":
             _seed_globals(config.seed + ranks.rank)  # so that constructors draw what they drew
         _train(Trainer.resume(run, *overrides, trust=trust), ranks.rank)
@@ -113,6 +119,8 @@ def _opening(trainer: "Trainer") -> str:
     from mappo.cli.summary import overview
 
     rows = [("run", trainer.run_dir), *overview(trainer.parts)]
+    if (ranks := trainer.loop.ranks.size) > 1:
+        rows.append(("ranks", f"{ranks}, each with such a rollout"))
     if trainer.env_steps:
         rows.append(("resumed at", f"{trainer.env_steps:,} steps"))
     return table(rows, indent=0)
@@ -131,15 +139,22 @@ def _closing(trainer: "Trainer", steps_before: int) -> str:
     if counters.env_steps == steps_before:
         done = f"This run already has its {counters.env_steps:,} steps."
     mappo, config = program("mappo"), trainer.config
+    if config.max_seconds and counters.all_seconds >= config.max_seconds:
+        done += f"\nIt has used up max_seconds={config.max_seconds:.10g}."
     done += f"\nThe policy's mode is {trainer.policy.mode}, since {trainer.mode_reason}."
     rated = [(f"{mappo} tournament {run} random --pool", "# rate it and its snapshots")]
     commands = [
         (f"{mappo} eval {run}", "# score the policy; --video out.gif shows it"),
         *(rated if config.league.past else []),
         (f"{program('tensorboard')} --logdir {run}", "# see the curves"),
-        (f"{mappo} train --resume {run} steps={2 * config.steps}", "# train on"),
+        (f"{mappo} train --resume {run} {_doubled_limits(config)}", "# train on"),
     ]
     return f"\n{done}\nSaved in {trainer.run_dir}. Next:\n{table(commands)}"
+
+
+def _doubled_limits(config: Config) -> str:
+    seconds = f" max_seconds={2 * config.max_seconds:.10g}" if config.max_seconds else ""
+    return f"steps={2 * config.steps}{seconds}"
 
 
 def _seed_globals(seed: int) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -132,7 +133,8 @@ class EnvConfig(Section):
 
 class RolloutConfig(Section):
     envs: Count | Auto = key(
-        "auto", "Environments stepped together, per rank; auto batches more on a GPU"
+        "auto",
+        "Environments per rank; ranks share those of a preset or of auto, which is more on a GPU",
     )
     length: Count | Auto = key("auto", "Steps of each environment per update")
     workers: Annotated[int, Field(ge=0), NUMBER] | Auto = key(
@@ -328,8 +330,15 @@ class Config(Section):
     steps: Count = key(
         1_000_000, "Environment steps to train for, over all ranks", LEARNING | CHANGEABLE
     )
+    max_seconds: Positive | None = key(
+        None,
+        "End the run and its schedules after this much time, unless steps comes first",
+        LEARNING | CHANGEABLE,
+    )
     schedule_steps: Count | None = key(
-        None, "The horizon of every schedule; null takes steps", LEARNING | DERIVED
+        None,
+        "The horizon of every schedule; null follows steps, also when a run is extended",
+        LEARNING | CHANGEABLE | DERIVED,
     )
     seed: Annotated[int, Field(ge=0, lt=2**63), NUMBER] | Auto = key(
         "auto", "Seeds the weights, the sampling and the environments; auto draws one", RUN
@@ -339,6 +348,9 @@ class Config(Section):
     )
     threads: Annotated[int, Field(ge=1, le=1024), NUMBER] | Auto = key(
         "auto", "Torch's CPU threads", MACHINE
+    )
+    silence_seconds: Positive = key(
+        60.0, "A rank from which nothing is heard for so long is lost, which ends the run", MACHINE
     )
     precision: Choice[Literal["tf32", "float32", "bfloat16"]] = key(
         "tf32",
@@ -484,6 +496,7 @@ def keeps_outputs(config: Config) -> bool:
     return any(x.ppo.kl_penalty for x in (config, *groups))
 
 
+@lru_cache(maxsize=32)  # a resume or a report reads the same stored config many times
 def from_yaml(text: str) -> Config:
     """The inverse of `to_yaml`."""
     return Config(**documents.read_value(text, "A checkpoint's config"))
@@ -518,6 +531,11 @@ def file_of(config: Config) -> Path | None:
 def was_set(config: Config, key: str) -> bool:
     """Whether the user has set this key, over what a preset, a file or a run says."""
     return config._provenance.was_set(key)
+
+
+def is_from_preset(config: Config, key: str) -> bool:
+    """Whether the config was loaded from a preset, and the user has left this key alone."""
+    return sources.is_preset(file_of(config)) and not was_set(config, key)
 
 
 def as_stored(config: Config) -> Config:

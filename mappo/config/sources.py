@@ -44,6 +44,10 @@ def load(words: Sequence[str | os.PathLike[str]], keys: Keys) -> tuple[dict[str,
         )
     tree = apply(read_settings(document, keys, str(path)), {})
     tree.setdefault("name", path.stem)
+    if any(x.name == "steps" for x in overrides) and tree.get("schedule_steps") == tree.get(
+        "steps"
+    ):
+        tree.pop("schedule_steps", None)  # as in a run's config.yaml, where it only repeats steps
     is_run = source is not None and path.parent == Path(os.path.expanduser(source))
     run = path.parent if is_run else None
     if run:
@@ -59,6 +63,10 @@ def override(tree: dict[str, Any], settings: list[Setting]) -> dict[str, Any]:
         env.pop("kwargs", None)
         tree.pop("name", None)
     return apply(settings, tree)
+
+
+def is_preset(file: Path | None) -> bool:
+    return file is not None and file.resolve() in (x.resolve() for x in _preset_files().values())
 
 
 def _preset_files() -> dict[str, Path]:

@@ -55,16 +55,21 @@ class League:
     ) -> None:
         self._config, self._networks, self._ranks = config.league, networks, ranks
         self._sides, self._others, self._seed = sides, others, int(config.seed)
-        horizon = config.schedule_steps or config.steps
-        self._every = config.league.every_steps or max(1, horizon // SNAPSHOTS_PER_RUN)
-        self._interval = max(self._every, steps_per_update)  # in effect
+        self._steps_per_update = steps_per_update
+        self.spread_over(config.schedule_steps or config.steps)
         self.opponents = Opponents(networks, sides.agents, sides.trained, league_envs, generator)
         self._unjudged: list[np.ndarray] | None = []  # returns, until they show a competition
         self._build()
 
+    def spread_over(self, horizon: int) -> None:
+        """Space the snapshots for a run of so many steps."""
+        self._every = self._config.every_steps or max(1, horizon // SNAPSHOTS_PER_RUN)
+        self._interval = max(self._every, self._steps_per_update)  # in effect
+
     def prepare(self, steps: int, first: Tensor) -> None:
         """Before a rollout. `first` marks the environments in which no move has been made yet."""
         self._follow_models()
+        self.standings.half_life = HALF_LIFE * self._interval
         newest = self.snapshots.steps.max()
         if newest == EMPTY or steps // self._every > newest // self._every:
             self.standings.enter(self.snapshots.add(self._actors(), steps))

@@ -20,7 +20,7 @@ class Standings:
         self, snapshots: int, members: int, turns: int, sides: int, half_life: float
     ) -> None:
         """In the rating, a game counts half after `half_life` steps."""
-        self._snapshots, self._turns, self._half_life = snapshots, turns, half_life
+        self._snapshots, self._turns, self.half_life = snapshots, turns, half_life
         self.rating = np.zeros(())  # the learner's
         self.ratings = np.zeros(snapshots)  # each one's is the learner's when it was taken
         self.returns = np.zeros((members, turns, KEPT, sides), np.float32)  # newest first
@@ -81,7 +81,7 @@ class Standings:
 
     def _weights(self, members: int | slice, steps: int) -> np.ndarray:
         """`[..., turns, KEPT]`: each game's, by its age. Only an empty place has 0."""
-        halvings = np.minimum((steps - self.ended[members]) / self._half_life, 100)
+        halvings = np.minimum((steps - self.ended[members]) / self.half_life, 100)
         return np.exp2(-halvings) * (np.arange(KEPT) < self.kept[members][..., None])
 
     def _score(self, member: int, weights: np.ndarray, winners: bool) -> float:

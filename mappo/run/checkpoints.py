@@ -31,12 +31,26 @@ class Counters:
     seconds: float = 0.0
     best: float | None = None  # the score of the best checkpoint
     returns: dict[str, float] = field(default_factory=dict)  # the latest, until episodes end again
+    other_seconds: float = 0.0  # of evaluation, `on_update` and saving
 
-    def after(self, metrics: Mapping[str, float], env_steps: int, seconds: float) -> "Counters":
+    @property
+    def all_seconds(self) -> float:
+        """What `max_seconds` limits."""
+        return self.seconds + self.other_seconds
+
+    def after(
+        self, metrics: Mapping[str, float], env_steps: int, seconds: float, other_seconds: float
+    ) -> "Counters":
         """One update later."""
         ended = {k: x for k, x in metrics.items() if k.startswith(PER_EPISODE)}
-        returns = self.returns | ended
-        return Counters(self.updates + 1, env_steps, self.seconds + seconds, self.best, returns)
+        return Counters(
+            updates=self.updates + 1,
+            env_steps=env_steps,
+            seconds=self.seconds + seconds,
+            best=self.best,
+            returns=self.returns | ended,
+            other_seconds=self.other_seconds + other_seconds,
+        )
 
 
 @dataclass(frozen=True, eq=False)

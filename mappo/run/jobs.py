@@ -19,7 +19,7 @@ from mappo.errors import RunError
 from mappo.run import record
 from mappo.run.locks import try_lock
 from mappo.run.signatures import canonical, sign
-from mappo.system.launchers import Attempt
+from mappo.system.attempts import Attempt
 
 LOCK_SECONDS = 120  # for the trainer of an earlier attempt to notice that it is over
 

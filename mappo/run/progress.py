@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from math import inf
 from time import monotonic
 from typing import TextIO, cast
 
@@ -10,6 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from mappo.config import Config
+from mappo.run.checkpoints import Counters
 from mappo.run.printing import Output, printable, say
 
 LINE_SECONDS, BAR_SECONDS = 5.0, 0.2
@@ -18,28 +21,29 @@ LINE_SECONDS, BAR_SECONDS = 5.0, 0.2
 class ProgressView:
     """Draws only between updates, and leaves the cursor and `sys.stdout` to a debugger."""
 
-    def __init__(self, done: int, total: int, shown: bool = True) -> None:
-        self._total, self._shown = total, shown
-        self._since: tuple[float, int] = (monotonic(), done)
+    def __init__(self, config: Config, counters: Counters, shown: bool = True) -> None:
+        self._total, self._seconds, self._shown = config.steps, config.max_seconds or inf, shown
+        self._since: tuple[float, int] = (monotonic(), counters.env_steps)
         self._printed = float("-inf")
         self._console = terminal() if shown else None
         if self._console:
-            _draw(self._console, done / total, "starting")
+            _draw(self._console, self._share(counters), "starting")
 
-    def show(self, metrics: Mapping[str, float]) -> None:
-        now, steps = monotonic(), int(metrics["env_steps"])
+    def show(self, metrics: Mapping[str, float], counters: Counters) -> None:
+        now, steps, share = monotonic(), counters.env_steps, self._share(counters)
         too_soon = now - self._printed < (BAR_SECONDS if self._console else LINE_SECONDS)
-        if not self._shown or (too_soon and steps < self._total):
+        if not self._shown or (too_soon and share < 1):
             return
         self._printed = now
         rate = (steps - self._since[1]) / max(now - self._since[0], 1e-9)
-        left = duration(max(self._total - steps, 0) / rate)
+        soonest = min((self._total - steps) / rate, self._seconds - counters.all_seconds)
+        left = duration(max(soonest, 0))
         line = f"{_short(steps)}/{_short(self._total)} steps  {rate:,.0f}/s  {left} left"
         line += league_text(metrics)
         scores = [_early_text(metrics), f"return {returns_text(metrics)}", finals_text(metrics)]
         line = "  ".join([line, *filter(None, scores)])
         if self._console:
-            _draw(self._console, steps / self._total, line)
+            _draw(self._console, share, line)
         else:
             say(line)
 
@@ -49,6 +53,9 @@ class ProgressView:
     def __exit__(self, *_: object) -> None:
         if self._console:
             self._console.file.write("\n")
+
+    def _share(self, counters: Counters) -> float:
+        return max(counters.env_steps / self._total, counters.all_seconds / self._seconds)
 
 
 def terminal() -> Console | None:

@@ -31,7 +31,7 @@ MANUAL = "by_hand."  # starts those that note what a script changed outside the 
 _PACKAGES = ("mappo", "torch", "numpy", "gymnasium", "pettingzoo")
 _TEXTS = TypeAdapter(dict[str, str])
 _SHAPES: dict[str, TypeAdapter[Any]] = {
-    **dict.fromkeys(("in_code", "variables", "sources", "asked"), _TEXTS),
+    **dict.fromkeys(("in_code", "variables", "sources", "asked", "earlier_limits"), _TEXTS),
     "files": TypeAdapter(dict[str, dict[str, str]]),
     "auto": TypeAdapter(dict[str, Any]),
     "earlier": TypeAdapter(list[Any]),
@@ -47,9 +47,10 @@ class RunRecord:
     in_code: dict[str, str] | None = None  # what it was given in Python; None if it does not say
     variables: dict[str, str] = field(default_factory=dict)  # the settings that such code reads
     sources: dict[str, str] | None = None  # checksums of the user's files and of fixed opponents
+    earlier_limits: dict[str, str] = field(default_factory=dict)  # that its schedules have had
     auto: dict[str, Any] = field(default_factory=dict)  # the values that fitted its machine
     asked: dict[str, str] | None = None  # what its command said, where the run chose for itself
-    stopped_at: int | None = None  # the steps at which `trainer.stop()` ended it
+    stopped_at: int | None = None  # the steps at which `trainer.stop()` or `max_seconds` ended it
     lost: str | None = None  # what config.yaml lacks, as a sentence
     unreadable: str | None = None  # why config.yaml cannot be read
 
@@ -73,7 +74,7 @@ class RunRecord:
     def settings(self, roles: Role = EXPERIMENT) -> dict[str, str]:
         """By key, as text, all that has one of these roles, in the config or in code."""
         found = {key: value_text(x) for key, x in settings(self.config, roles).items()}
-        in_code = (self.in_code or {}) | self.variables
+        in_code = (self.in_code or {}) | self.variables | self.earlier_limits
         return found | {key: x for key, x in in_code.items() if _role_in_code(key) & roles}
 
     def signature(self, roles: Role = EXPERIMENT) -> frozenset[tuple[str, str]]:

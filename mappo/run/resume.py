@@ -19,6 +19,8 @@ from mappo.run.locks import LOCK
 from mappo.run.record import CONFIG, RECORD, RunRecord
 from mappo.system.ranks import Ranks
 
+HORIZON = "schedule_steps"
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -36,6 +38,14 @@ class Origin:
     def run(self) -> Path | None:
         return self.record.folder if self.record else None
 
+    @property
+    def was_stopped(self) -> bool:
+        """Whether this very command has ended the run before, by `trainer.stop()`."""
+        if not (self.continued and self.record and self.checkpoint):
+            return False
+        changed = differences(self.record.config, self.config, Role.LEARNING)
+        return self.record.stopped_at == self.checkpoint.counters.env_steps and not changed
+
 
 @contextmanager
 def reopen(run: Path, configure: Callable[[RunRecord], Config], ranks: Ranks) -> Iterator[Origin]:
@@ -44,6 +54,8 @@ def reopen(run: Path, configure: Callable[[RunRecord], Config], ranks: Ranks) ->
     record = RunRecord.read(path)
     stored, config = record.current_config(), configure(record)
     _check_changes(record, config)
+    if _schedules_follow_steps(record) and not was_set(config, HORIZON):
+        config = revised(config, {HORIZON: config.steps})
     trust.refuse_links(path, config.trust)
     with ExitStack() as undo:
         folder = None if ranks.rank else undo.enter_context(closing(RunFolder(path)))
@@ -98,6 +110,14 @@ def _find(run: Path) -> Path:
     if not any((path / name).exists() for name in (LOCK, RECORD, checkpoints.FOLDER)):
         raise UsageError(f"{path} has a {CONFIG}, but no run. Train from that file without resume.")
     return path
+
+
+def _schedules_follow_steps(record: RunRecord) -> bool:
+    """Unless the user has given them a horizon of their own."""
+    trained = record.config
+    is_own = record.asked is not None and HORIZON not in record.asked
+    is_edited = record.written.schedule_steps not in (trained.steps, record.written.steps)
+    return trained.schedule_steps == trained.steps and not (is_own or is_edited)
 
 
 def _check_changes(record: RunRecord, config: Config) -> None:

@@ -10,15 +10,15 @@ from typing import Literal
 
 from mappo.config import Config
 from mappo.config.flat import differences, inherited, role_of, settings, value_text
-from mappo.config.keys import of_run, opponents_named, revised
+from mappo.config.keys import file_of, of_run, opponents_named, revised, was_set
 from mappo.config.roles import Role
 from mappo.errors import UsageError, listing, warn
 from mappo.run import trust
 from mappo.run.folder import RUNS, holds_run, refuse_existing
 from mappo.run.jobs import JobMark, left_by, take_run
 from mappo.run.record import RunRecord
-from mappo.run.resume import Origin, reopen
-from mappo.system.launchers import Attempt
+from mappo.run.resume import HORIZON, Origin, reopen
+from mappo.system.attempts import Attempt
 from mappo.system.ranks import Ranks
 
 NOT_THERE = "This one does not go on there. If it should, use --resume, or run_dir with --continue."
@@ -36,6 +36,7 @@ def start(
         raise UsageError(f"continue_run must be True, False or 'auto', but is {continue_run!r}.")
     if continue_run is True and not config.run_dir:
         raise UsageError("To continue a run, say which: add run_dir=DIR. It need not exist yet.")
+    ranks.take_gpu(config.device)  # from which NCCL sends
     attempt = Attempt.current(ranks) if continue_run else None
     mark = attempt and JobMark.of([_texts(config), program()], attempt)
     run = ranks.gather(None if ranks.rank else _earlier_run(config, continue_run is True, mark))[0]
@@ -51,6 +52,8 @@ def start(
 def asked_values(asked: Config, resolved: Config) -> dict[str, str]:
     """By key, what was asked for where the run has put something else, as it does for `auto`."""
     ours, theirs = _texts(asked), _texts(resolved)
+    if asked.schedule_steps == asked.steps and file_of(asked) and not was_set(asked, HORIZON):
+        ours[HORIZON] = "null"  # as in a run's config.yaml, where it only repeats steps
     return {key: text for key, text in ours.items() if theirs.get(key, text) != text}
 
 

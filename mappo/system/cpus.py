@@ -2,14 +2,24 @@
 
 import os
 from contextlib import suppress
+from math import inf
 
+from mappo.system import torchrun
 from mappo.system.cgroups import cpu_quotas
 
 
 def cpu_allowance() -> int:
-    """The CPUs in this process's affinity, or fewer if a container's quota says so."""
+    """The CPUs in this process's affinity, or fewer if a container's quota or SLURM says so."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, round(min([cpus or 1, *cpu_quotas()])))
+    granted = os.environ.get("SLURM_CPUS_ON_NODE", "")  # which not every cluster enforces
+    return max(
+        1, round(min(cpus or 1, *cpu_quotas(), int(granted) if granted.isdecimal() else inf))
+    )
+
+
+def is_torchruns(threads: str) -> bool:
+    """Whether this `OMP_NUM_THREADS` is the 1 that torchrun sets where the user has set none."""
+    return threads == "1" and local_ranks() > 1 and torchrun.has_set("OMP_NUM_THREADS")
 
 
 def local_ranks() -> int:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mappo.errors import RunError
+from mappo.system import heartbeat
 
 T = TypeVar("T")
 
@@ -75,7 +76,8 @@ class Ranks:
     @contextmanager
     def _contact(self) -> Iterator[None]:
         try:
-            yield
+            with heartbeat.waiting():
+                yield
         except RuntimeError as error:
             if str(error).startswith("CUDA error"):  # of this rank's own earlier work
                 raise

@@ -10,6 +10,7 @@ from typing import Any
 # A closed terminal and a scheduler's warnings. Each may come twice, and then means no more haste.
 NOTICES = tuple(x for x in signal.Signals if x.name in ("SIGHUP", "SIGUSR1", "SIGUSR2"))
 STOPPING = (signal.SIGINT, signal.SIGTERM, *NOTICES)
+PATIENCE = 10.0  # seconds. SLURM and torchrun kill a process 30 s after they have asked it to stop
 
 _system_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
     ("PyOS_getsig", ctypes.pythonapi)
@@ -19,21 +20,65 @@ _system_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
 class Terminated(SystemExit):
     """To SIGTERM and the `NOTICES` what `KeyboardInterrupt` is to Ctrl-C."""
 
-    def __init__(self, number: int = signal.SIGTERM) -> None:
-        super().__init__(128 + number)
+    def __init__(self, number: int | None = None) -> None:
+        super().__init__(128 + (number or signal.SIGTERM))
+
+
+class _Stop:
+    def __init__(self) -> None:
+        self._stopping = False
+
+    def __call__(self, number: int, _: Any) -> None:
+        if not (self._stopping and number in NOTICES):
+            self._stopping = True
+            raise Terminated(number)
+
+
+class Postponement:
+    """Lets its owner choose a moment to raise `Terminated`, if one comes within `PATIENCE`."""
+
+    caught: int | None = None
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Inside `sigterm_raises`. A signal that is still held at the end is raised then."""
+        overdue = threading.Event()
+
+        def insist() -> None:
+            overdue.set()
+            stop_main_thread(self.caught)
+
+        def hold(number: int, _: Any) -> None:
+            if overdue.is_set():
+                overdue.clear()
+                raise Terminated(self.caught)
+            if self.caught is None:
+                self.caught = number
+                timer.start()
+
+        timer = threading.Timer(PATIENCE, insist)
+        numbers = [n for n in STOPPING if isinstance(signal.getsignal(n), _Stop)]
+        try:
+            with _handling(numbers, hold):
+                yield
+        finally:
+            timer.cancel()
+        if numbers and self.caught:
+            raise Terminated(self.caught)
 
 
 def sigterm_raises() -> AbstractContextManager[None]:
     """So do the `NOTICES`. A signal that the program handles or ignores is left to it."""
-    stopping = False
+    numbers = [n for n in (signal.SIGTERM, *NOTICES) if _handler(n) == signal.SIG_DFL]
+    return _handling(numbers, _Stop())
 
-    def stop(number: int, _: Any) -> None:
-        nonlocal stopping
-        if not (stopping and number in NOTICES):
-            stopping = True
-            raise Terminated(number)
 
-    return _handling([n for n in (signal.SIGTERM, *NOTICES) if _handler(n) == signal.SIG_DFL], stop)
+def stop_main_thread(number: int | None = None) -> None:
+    """Sent to the process, the signal could reach another thread and leave the main one blocked."""
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, number or signal.SIGTERM)
+    else:
+        signal.raise_signal(number or signal.SIGTERM)
 
 
 def notices_ignored() -> AbstractContextManager[None]:

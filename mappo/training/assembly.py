@@ -24,10 +24,12 @@ from mappo.run.checkpoints import ENV_CALLS, Checkpoint
 from mappo.run.policy_file import Mode
 from mappo.run.recorder import Recorder
 from mappo.run.resume import Origin
+from mappo.system import heartbeat
 from mappo.system.global_streams import seeded_streams
 from mappo.system.ranks import Ranks
 from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import GLOBAL_STREAMS, torch_threads
+from mappo.system.torchrun import ending_with_launcher
 from mappo.training.build import RunParts, build_parts
 from mappo.training.describe_run import describe_run, given_in_code
 from mappo.training.env_history import EnvHistory
@@ -64,6 +66,8 @@ def assemble(
     passed = by_name(callbacks, taken=[k for k, x in origin.config.callbacks.items() if x and x.id])
     given = given_in_code(origin, env, own, passed)
     with GLOBAL_STREAMS, ExitStack() as undo:
+        ranks.take_gpu(origin.config.device)
+        watches = undo.enter_context(_watches(ranks, origin.config))
         with torch_threads(1):  # so that the first weights depend on the seed alone
             parts = build_parts(origin.config, env, own, ranks, resumed=resumed is not None)
             named = MappingProxyType(parts.build_callbacks() | passed)
@@ -96,7 +100,8 @@ def assemble(
         _bring_up(state, loop, resumed)
         undo.pop_all()
     state.warm_up_seconds = perf_counter() - began
-    life = Lifecycle(config, loop, state, monitors, Recorder(ranks, origin.folder))
+    life = Lifecycle(config, loop, state, monitors, Recorder(ranks, origin.folder), origin)
+    life.on_close.push(watches)
     reusable = {key: x for key, x in given.items() if isinstance(x, torch.nn.Module)}
     reusable |= {f"callbacks.{name}": x for name, x in passed.items()}
     return Assembly(config, parts, named, hooks, loop, state, monitors, choice, life, reusable)
@@ -106,6 +111,15 @@ def policy_of(parts: RunParts, mode: Mode) -> Policy:
     actors = {name: copied(x) for name, x in _actors(parts).items()}
     origin = PolicyOrigin(config=parts.plan.config, opponents=parts.setup.opponents)
     return Policy(actors, parts.policy_code, mode, origin)
+
+
+def _watches(ranks: Ranks, config: Config) -> ExitStack:
+    """Until it is closed, this process ends if torchrun does, or if another rank goes silent."""
+    ranks.gather(None)  # so that none is taken for silent before it has come this far
+    watches = ExitStack()
+    watches.enter_context(ending_with_launcher())
+    watches.enter_context(heartbeat.listening(ranks.rank, ranks.size, config.silence_seconds))
+    return watches
 
 
 def _bring_up(state: TrainState, loop: Loop, resumed: Checkpoint | None) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from mappo.callbacks import by_name
 from mappo.config import Config
+from mappo.config.flat import value_text
 from mappo.config.keys import as_stored, from_yaml, is_frozen, opponents_named
 from mappo.errors import UsageError, listing
 from mappo.models.networks import OwnModels
@@ -41,7 +42,8 @@ class RunDescription:
 
     def entries(self, run: Path) -> dict[str, Any]:
         """For `run.json`."""
-        found = {name: getattr(self.identity, name) for name in ("in_code", "variables", "sources")}
+        names = ("in_code", "variables", "sources", "earlier_limits")
+        found = {name: getattr(self.identity, name) for name in names}
         signed = trust.signed_entries(self.claims, sources.places(self.modules, run))
         job = self.job.entry(run) if self.job else {}
         return {"auto": self.auto, "asked": self.asked} | job | found | signed
@@ -133,6 +135,7 @@ def _carried_on(origin: Origin, record: RunRecord, now: Identity) -> tuple[Ident
     ]
     notes = [sources.change_text(name, record.folder) for name in edited]
     history = {name: x for name, x in earlier.sources.items() if UNTIL in name}
+    limits = dict(earlier.earlier_limits)
     if steps:
         history |= {name + until: earlier.sources[name] for name in edited}
         for key, (before, after) in _changed_parts(earlier, now).items():
@@ -141,9 +144,17 @@ def _carried_on(origin: Origin, record: RunRecord, now: Identity) -> tuple[Ident
         trained = from_yaml(earlier.config)
         for name in trained.per_group | origin.config.per_group:
             if (was := is_frozen(trained, name)) != is_frozen(origin.config, name):
-                key, change = f"{RESUMED}per_group.{name}.frozen", f"{was}{until}".lower()
-                marks[key] = f"{marks[key]}, {change}" if key in marks else change
-    return replace(now, in_code=now.in_code | marks, sources=now.sources | history), notes
+                _add_mark(marks, f"per_group.{name}.frozen", value_text(was) + until)
+        for name in ("schedule_steps", "max_seconds"):
+            if (limit := getattr(trained, name)) != getattr(from_yaml(now.config), name):
+                _add_mark(limits, name, value_text(limit) + until)
+    in_code, checksums = now.in_code | marks, now.sources | history
+    return replace(now, in_code=in_code, sources=checksums, earlier_limits=limits), notes
+
+
+def _add_mark(marks: dict[str, str], name: str, change: str) -> None:
+    key = RESUMED + name
+    marks[key] = f"{marks[key]}, {change}" if key in marks else change
 
 
 def _changed_parts(earlier: Identity, now: Identity) -> dict[str, tuple[str, str]]:

@@ -1,7 +1,7 @@
 """When a run is open, when it is saved, and what is left of it after a failure or Ctrl-C."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
@@ -9,9 +9,11 @@ from typing import Any
 
 from mappo.config import Config
 from mappo.errors import RunError, UsageError, warn
+from mappo.run.checkpoints import Checkpoint
 from mappo.run.device_failure import failure_of
 from mappo.run.policy_file import Mode
 from mappo.run.recorder import Recorder
+from mappo.run.resume import Origin
 from mappo.system import signals
 from mappo.training import manual_changes
 from mappo.training.loop import Loop
@@ -27,12 +29,20 @@ class Phase(Enum):
 
 class Lifecycle:
     def __init__(
-        self, config: Config, loop: Loop, state: TrainState, monitors: Monitors, recorder: Recorder
+        self,
+        config: Config,
+        loop: Loop,
+        state: TrainState,
+        monitors: Monitors,
+        recorder: Recorder,
+        origin: Origin,
     ) -> None:
-        self.phase, self.recorder = Phase.BUILT, recorder
+        self.phase, self.recorder, self.on_close = Phase.BUILT, recorder, ExitStack()
         self._config, self._loop, self._state, self._monitors = config, loop, state, monitors
         self._asked: set[str] = set()  # "save" and "stop", until the other ranks have heard
-        self._stopped = False
+        self._stopped, self._signal = origin.was_stopped, signals.Postponement()
+        # A program that is run again also repeats what it did to the run before its first update.
+        self._repeats_from = origin.checkpoint if origin.continued else None
 
     @property
     def is_new(self) -> bool:
@@ -41,7 +51,7 @@ class Lifecycle:
 
     @property
     def finished(self) -> bool:
-        return self._stopped or self._state.counters.env_steps >= self._config.steps
+        return self._ended_early or self._state.counters.env_steps >= self._config.steps
 
     def open(self) -> Path:
         """Open its folder, unless it is running."""
@@ -59,8 +69,9 @@ class Lifecycle:
         """Log an update, which makes it the one that a failure falls back to."""
         state, monitors = self._state, self._monitors
         save = "save" in self._asked or self.recorder.due or "eval/episodes" in metrics
-        save, self._stopped = self._loop.ranks.any([save, "stop" in self._asked])
-        save = save or self.finished
+        flags = [save, "stop" in self._asked, self._signal.caught is not None]
+        save, self._stopped, signalled = self._loop.ranks.any(flags)
+        save, self._repeats_from = save or self.finished or signalled, None
         self._asked.discard("save")
         score, best = monitors.best.of(metrics), state.counters.best
         is_best = score is not None and (best is None or score >= best)
@@ -80,6 +91,8 @@ class Lifecycle:
                 self.recorder.save(checkpoint)
         if problem:  # the weights are saved on the way out
             raise problem
+        if signalled:
+            raise signals.Terminated(self._signal.caught)
         monitors.after_record(metrics, state.counters, self.finished)
 
     def ask_to_stop(self) -> None:
@@ -98,7 +111,7 @@ class Lifecycle:
 
     def save_as_finished(self) -> None:
         self.save()
-        if self._stopped:
+        if self._ended_early:
             self.recorder.note(stopped_at=self._state.counters.env_steps)
 
     def save_in_mode(self, mode: Mode) -> None:
@@ -110,15 +123,22 @@ class Lifecycle:
 
     def close(self) -> None:
         if self.phase is Phase.BUILT and self.recorder.was_opened:  # Ctrl-C has done the rest
-            self.phase = Phase.CLOSED
+            self._enter(Phase.CLOSED)
             self.recorder.close()
         elif self.phase is not Phase.CLOSED:
             self._release(Phase.CLOSED)
 
     @contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """Several ranks first try to finish their update, since only together can they save all."""
+        several = self._loop.ranks.size > 1
+        with signals.sigterm_raises(), self._signal.holding() if several else nullcontext():
+            yield
+
+    @contextmanager
     def guard(self) -> Iterator[None]:
         """Whatever stops the run, its last whole update is saved and is what the trainer holds."""
-        with signals.sigterm_raises():
+        with self.stoppable():
             try:
                 yield
             except BaseException as cause:
@@ -132,7 +152,7 @@ class Lifecycle:
     def require_device(self) -> None:
         """If the device has failed for good, close without saving and say what is lost."""
         if failure := failure_of(self._loop.generator.device):
-            self.phase = Phase.CLOSED
+            self._enter(Phase.CLOSED)
             with closing(self.recorder), suppress(RuntimeError), closing(self._monitors):
                 self._loop.env.close()  # a task may use the device
             raise self.recorder.loss(failure, self._state.last.counters.env_steps)
@@ -140,7 +160,7 @@ class Lifecycle:
     def adopt_manual_changes(self) -> None:
         """What the script has done to the networks becomes part of the run, and of its record."""
         state = self._state
-        if self._note(manual_changes.model_changes(self._loop, state.last)):
+        if self._note(self._model_changes()):
             state.commit_alone()
             if not state.counters.env_steps:  # or an early kill would start over without it
                 self.save()
@@ -155,13 +175,42 @@ class Lifecycle:
             yield self._loop.env
         if state.env_calls.changes != before and not state.changing:
             request, in_code = state.env_calls.requests[-1], state.description.identity.in_code
+            if self._repeats_from and manual_changes.was_made_at_first(request, in_code):
+                return self._undo_env_calls(self._repeats_from)
             if not self.finished:
                 self._note(manual_changes.env_change(request, state.counters.env_steps, in_code))
             state.commit_env_calls()
 
+    @property
+    def _ended_early(self) -> bool:
+        limit = self._config.max_seconds
+        return self._stopped or (limit is not None and self._state.counters.all_seconds >= limit)
+
+    def _model_changes(self) -> dict[str, str]:
+        """Those to adopt. A repeated one, such as pre-training, must not undo the training."""
+        state = self._state
+        changes = manual_changes.model_changes(self._loop, state.last)
+        is_known = changes.keys() <= state.description.identity.in_code.keys()
+        if self._repeats_from and changes and is_known:
+            state.restore(self._repeats_from, Parts.NETWORKS | Parts.FROZEN, strict=False)
+            return {}
+        return changes
+
+    def _undo_env_calls(self, checkpoint: Checkpoint) -> None:
+        """They are in its history already, and a curriculum may have moved on since."""
+        self._state.restore(checkpoint, Parts.ENV_CALLS, strict=False)
+        self._loop.env.close()
+        self._loop.reopen(checkpoint.counters.env_steps)
+        self._state.restore(checkpoint, Parts.EPISODES, strict=True)
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
+        if phase is Phase.CLOSED:
+            self.on_close.close()
+
     def _open_first(self) -> None:
         state = self._state
-        changed = self._note(manual_changes.model_changes(self._loop, state.last))
+        changed = self._note(self._model_changes())
         self.recorder.open(self._config, state.description.entries, state.counters)
         self.phase = Phase.RUNNING
         if state.resumed:
@@ -202,7 +251,7 @@ class Lifecycle:
     def _release(self, phase: Phase) -> None:
         """Save, and let go of all that is open."""
         self.require_device()
-        self.phase = phase
+        self._enter(phase)
         with closing(self._loop.env), closing(self._monitors), ExitStack() as stack:
             stack.callback(self.recorder.close if phase is Phase.CLOSED else self.recorder.pause)
             self.recorder.save(self._state.last)

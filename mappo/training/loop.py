@@ -21,7 +21,7 @@ from mappo.algorithm.faults import any_fault, name_fault, name_non_finite_loss
 from mappo.algorithm.loss_inputs import NO_TERMS, Terms
 from mappo.algorithm.metrics import reported_sums
 from mappo.algorithm.rollout import Rollout
-from mappo.algorithm.schedules import Rates, scheduled
+from mappo.algorithm.schedules import Rates, progress, scheduled
 from mappo.algorithm.shaping import add_shaping, shaping_share
 from mappo.replay.cuda_recorder import CudaRecorder
 from mappo.system.ranks import ALONE, Ranks
@@ -57,6 +57,7 @@ class Loop:
         plan, device = parts.plan, parts.device
         config, networks = plan.config, parts.networks
         self.config, self.networks, self.ranks, self.env_steps = config, networks, ranks, env_steps
+        self.seconds = 0.0  # of the run so far, which its owner counts
         self.steps_per_update = plan.envs * plan.length * ranks.size
         self._parts, self._on_advantages, self._history = parts, on_advantages, history
         self._own_keys = own_ppo_keys(config)
@@ -95,6 +96,8 @@ class Loop:
         """One rollout and one update. Returns their metrics, read in one transfer."""
         started, rollout = perf_counter(), self.collector.rollout
         if self.league:
+            if self.env_steps:  # `max_seconds` may bring the horizon nearer
+                self.league.spread_over(round(self.env_steps / self._progress))
             self.league.prepare(self.env_steps, self.collector.view.first)
         self._notice_requests()
         with self.env_streams():
@@ -269,12 +272,11 @@ class Loop:
 
     @property
     def _progress(self) -> float:
-        return self.env_steps / (self.config.schedule_steps or self.config.steps)
+        return progress(self.config, self.env_steps, self.seconds)
 
     def _scheduled(self) -> Rates:
-        progress = self._progress
-        groups = {name: scheduled(keys, progress) for name, keys in self._own_keys.items()}
-        return replace(scheduled(self.config.ppo, progress), groups=groups)
+        groups = {name: scheduled(keys, self._progress) for name, keys in self._own_keys.items()}
+        return replace(scheduled(self.config.ppo, self._progress), groups=groups)
 
     def _notice_requests(self) -> None:
         """A graph is captured again once `trainer.envs` has changed the environments."""

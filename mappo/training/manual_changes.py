@@ -29,11 +29,16 @@ def model_changes(loop: Loop, left: Checkpoint) -> dict[str, str]:
 
 def env_change(request: Request, env_steps: int, in_code: Mapping[str, str]) -> dict[str, str]:
     """A setting from before the start is known by its value. Later ones may follow the learning."""
-    key, value = f"{MANUAL}envs.{request.name}", argument_text(*request.args, **request.kwargs)
+    key, value = _first_entry(request)
     if not env_steps:
-        return {key: value or AT_FIRST}
+        return {key: value}
     repeated = request.method == "set_attr" and in_code.get(key) == value  # as before a resume
     return {} if repeated else {key: LATER}
+
+
+def was_made_at_first(request: Request, in_code: Mapping[str, str]) -> bool:
+    """Whether the script made this same change before the run's start, and none like it later."""
+    return _first_entry(request) in in_code.items()
 
 
 def script_notes(in_code: Mapping[str, str]) -> list[str]:
@@ -44,6 +49,11 @@ def script_notes(in_code: Mapping[str, str]) -> list[str]:
             "but no more will be made. To go on as before, resume the run in that script's loop."
         ]
     return []
+
+
+def _first_entry(request: Request) -> tuple[str, str]:
+    value = argument_text(*request.args, **request.kwargs)
+    return f"{MANUAL}envs.{request.name}", value or AT_FIRST
 
 
 def _differ(live: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> bool:

@@ -13,7 +13,7 @@ from gymnasium import Space
 from mappo.adapters.source import EnvSource
 from mappo.algorithm.schedules import ENTROPY, ENTROPY_WITH_TURNS
 from mappo.config import Config
-from mappo.config.keys import RolloutConfig, for_group, own_keys
+from mappo.config.keys import RolloutConfig, for_group, is_from_preset, own_keys
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import as_globs, assign_groups, single_out
 from mappo.league.sides import LeagueSides, league_sides
@@ -21,7 +21,7 @@ from mappo.models.features import LARGEST_SIDE, is_grid
 from mappo.models.networks import OwnModels
 from mappo.spaces import flat_width, leaves
 from mappo.spec import EnvSpec, GroupSpec
-from mappo.system.cpus import cpu_allowance, local_ranks
+from mappo.system.cpus import cpu_allowance, is_torchruns, local_ranks
 from mappo.system.devices import DeviceMemory, device_memory
 from mappo.system.ranks import Ranks
 from mappo.training.memory_estimate import Footprint, Sizes, estimate, require_room
@@ -131,6 +131,8 @@ def finish_plan(draft: Draft, source: EnvSource, sizes: Sizes) -> Plan:
     config, spec, memory, reasons = draft.config, draft.spec, draft.memory, dict(draft.reasons)
     device, stored = torch.device(config.device), sizes.stored
     envs, length = _rollout_size(config, spec, source, stored, memory.free)
+    if config.rollout.envs == "auto" or is_from_preset(config, "rollout.envs"):
+        envs = -(-envs // Ranks.current().size)  # more ranks must not mean fewer updates
     horizon = config.schedule_steps or config.steps
     if device.type == "cuda" and source.batched and config.rollout.envs == "auto":
         envs = _grown_for_gpu(envs, length, horizon, _steps_that_fit(stored, memory.free))
@@ -154,7 +156,7 @@ def _or(value: Any, automatic: int) -> int:
 
 
 def _auto_threads() -> int:
-    if THREADS_ASKED.isdecimal() and int(THREADS_ASKED) > 0:
+    if THREADS_ASKED.isdecimal() and int(THREADS_ASKED) > 0 and not is_torchruns(THREADS_ASKED):
         return int(THREADS_ASKED)
     return max(1, min(8, cpu_allowance() // local_ranks()))
 

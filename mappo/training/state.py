@@ -55,6 +55,9 @@ class TrainState:
     ) -> None:
         self.counters, self.description, self.env_calls = Counters(), description, env_calls
         self.warm_up_seconds = 0.0  # of building the run, until an update has counted them
+        self.other_seconds = (
+            0.0  # of what followed the last update, until the next has counted them
+        )
         self.resumed: Checkpoint | None = None  # until `on_start` has run
         self.started = False  # whether `on_start` has run to its end
         self.changing = False  # in an update or in `on_start`, where the live state is not whole
@@ -78,9 +81,12 @@ class TrainState:
 
     def count(self, metrics: dict[str, float], seconds: float) -> dict[str, float]:
         """Move the counters on by one update, and add them to its metrics."""
-        loop, warm_up = self._loop, self.warm_up_seconds
-        now = self.counters = self.counters.after(metrics, loop.env_steps, seconds + warm_up)
-        metrics["steps_per_second"], self.warm_up_seconds = loop.steps_per_update / seconds, 0.0
+        loop, times = self._loop, (seconds + self.warm_up_seconds, self.other_seconds)
+        if loop.config.max_seconds:  # all ranks must have the same rates, and end together
+            times = loop.ranks.gather(times)[0]
+        now = self.counters = self.counters.after(metrics, loop.env_steps, *times)
+        loop.seconds, self.warm_up_seconds, self.other_seconds = now.all_seconds, 0.0, 0.0
+        metrics["steps_per_second"] = loop.steps_per_update / seconds
         return {"env_steps": now.env_steps, "seconds": now.seconds} | now.returns | metrics
 
     def capture(self, gather: bool) -> tuple[Checkpoint, Exception | None]:
@@ -136,6 +142,7 @@ class TrainState:
         """
         loop, saved = self._loop, checkpoint.parts_of(self._loop.ranks.rank)
         self.counters, loop.env_steps = checkpoint.counters, checkpoint.counters.env_steps
+        loop.seconds = checkpoint.counters.all_seconds
         if Parts.NETWORKS in parts:
             network_state.load_networks(loop, checkpoint, strict)
         if Parts.FROZEN in parts:

@@ -210,3 +210,33 @@ def test_a_job_that_was_killed_before_its_first_checkpoint_starts_over_in_its_fo
     again = newest("runs/x-1")
     assert again.counters.env_steps == 2 * UPDATE
     assert all(x.equal(weights[name]) for name, x in again.shared.items())
+
+
+def test_a_run_that_its_script_has_stopped_stays_finished(job):
+    for requeues in range(3):
+        job(requeues)
+        with Trainer(Config.load(*ANYWHERE)) as trainer:
+            for _ in trainer:
+                trainer.stop()
+    assert logged("runs/x-1") == [1]
+
+
+class Curriculum(Callback):
+    def on_update(self, trainer, metrics):
+        trainer.envs.set_attr("_local_ratio", trainer.counters.updates / 10)
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_what_a_script_does_before_it_trains_is_not_done_to_its_trained_run(started):
+    def script(folder, updates):
+        config = Config.load(*PLAIN, f"run_dir={folder}")
+        with Trainer(config, callbacks=Curriculum(), continue_run=True) as trainer:
+            assert not started or trainer.run_dir.is_dir()
+            trainer.envs.set_attr("_local_ratio", 0.9)
+            trainer.networks.players["agent"].actor.head.weight.data.fill_(0.1)
+            for _ in range(updates):
+                trainer.step()
+        return json.loads(Path(folder, "run.json").read_text())["in_code"]
+
+    assert script("run", 2) == script("run", 2) == script("whole", 4)
+    assert_same_run("run", "whole")

@@ -156,8 +156,8 @@ def test_a_run_killed_before_its_first_checkpoint_starts_over():
     assert_unbroken_logs(4)
 
 
-def test_steps_extends_a_finished_run_and_keeps_its_schedule(capsys):
-    assert train() == resume() == 0
+def test_steps_extends_a_finished_run_and_keeps_a_schedule_that_was_given(capsys):
+    assert train(f"schedule_steps={4 * UPDATE}") == resume() == 0
     assert "already has its 112 steps" in capsys.readouterr().out and logged() == [1, 2, 3, 4]
     assert resume(steps(7)) == train(steps(7), f"schedule_steps={4 * UPDATE}", "run_dir=whole") == 0
     assert_same_run("run", "whole")

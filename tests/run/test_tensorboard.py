@@ -1,6 +1,7 @@
 """What TensorBoard shows of runs, read through its own plugins, and logs with gaps."""
 
 import json
+import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -109,6 +110,14 @@ def test_lost_lines_are_named_and_tensorboard_keeps_them(kept, named):
     assert [event.step // UPDATE for event in after] == [1, 2, 3, 4, 5, 6]
     assert [event.value for event in after[:4]] == [event.value for event in before]
     assert logged() == [*(i + 1 for i in kept or ()), 5, 6]
+
+
+def test_a_resume_neither_deletes_nor_replaces_the_events_as_windows_would_not_let_it():
+    opened().close()
+    (path,) = Path("run").glob("events.*")
+    with path.open("rb") as held:
+        opened().close()
+        assert os.path.samestat(os.fstat(held.fileno()), path.stat())
 
 
 def test_more_ranks_after_a_resume_are_no_gap():

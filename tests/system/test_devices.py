@@ -2,10 +2,10 @@ import psutil
 import pytest
 import torch
 
-from mappo.cli.launch import process_group
 from mappo.errors import MappoWarning, UsageError
 from mappo.system import devices
 from mappo.system.devices import device_memory, kernel_problem, resolve_device
+from mappo.system.joining import process_group
 
 CPU = torch.device("cpu")
 

@@ -3,20 +3,21 @@
 import os
 import signal
 import socket
-import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from mappo import Callback, Trainer, UsageError
+from mappo import Callback, Config, Trainer, UsageError, process_group
 from mappo.algorithm.loss_inputs import Terms
 from mappo.algorithm.schedules import scheduled
 from mappo.cli import main
-from mappo.cli.launch import own_gpu
 from mappo.models.networks import OwnModels
+from mappo.system import signals
+from mappo.system.joining import own_gpu
 from mappo.system.ranks import Ranks, carrier, rank_gpu
 from mappo.training.build import build_parts
 from mappo.training.loop import Loop
@@ -39,7 +40,8 @@ from tests.support.stored import rows
 from tests.support.trainers import TINY, default_trainer, steps, tiny
 
 ROOT = Path(__file__).parents[2]
-HALVED = (*TINY, "rollout.envs=2")  # so that two ranks take the steps of one tiny update
+# Two ranks take the steps of one tiny update. Recording tapes would take longer than the run.
+HALVED = (*TINY, "rollout.envs=2", "cpu_tapes=false")
 
 
 @pytest.fixture(autouse=True)
@@ -204,22 +206,29 @@ def test_ranks_share_a_leagues_pool_and_its_results():
     assert one["league/standings/kept"].sum() == 2 * 4 * (28 // 3)
 
 
-def test_torchrun_trains_and_only_rank_0_writes_and_prints():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    words = [ROOT / "scripts/train.py", *HALVED, "run_dir=null", "seed=auto"]
-    result = subprocess.run([*launcher, *words], capture_output=True, text=True, timeout=PATIENCE)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Trained 112 steps") == result.stdout.count("112/112") == 1
+def torchrun(*words):
+    from torch.distributed.run import main
+
+    main(["--master-addr=127.0.0.1", f"--master-port={free_port()}", *map(str, words)])
+
+
+def test_torchrun_trains_and_restarts_in_one_folder_and_only_rank_0_writes_and_prints():
+    words = (*HALVED, FAULTY, "run_dir=null", "name=spread", "seed=auto")
+    words += ("checkpoint.every_seconds=0", "eval.sample=true")
+    launch = ("--nproc-per-node=2", "--max-restarts=1", ROOT / "scripts/train.py", *words)
+    ending = Process(torchrun, *launch, FAULT="exit:24", PYTHONPATH=str(ROOT)).wait()
+    assert ending.code == 0, ending.err
+    assert ending.out.count("Trained 112 steps") == ending.out.count("112/112") == 1
+    assert ending.out.count("resumed at") == 1
     assert os.listdir("runs") == ["spread-1"] and logged("runs/spread-1") == [1, 2, 3, 4]
-    assert len(list(Path("runs").rglob("events.*"))) == 1
+    assert len(list(Path("runs").rglob("events.*"))) == 2  # one from each start
     assert not equal(*newest("runs/spread-1").episodes, "env/position")
 
 
 def test_a_job_resumes_exactly_from_a_timed_and_from_a_last_checkpoint():
-    words = (*HALVED, *RECURRENT, FAULTY, "checkpoint.every_seconds=0")
+    words = (*HALVED, *RECURRENT, FAULTY, "checkpoint.every_seconds=0", "schedule_steps=112")
     words += (f"callbacks.bonus.id={HERE}:Bonus",)  # whose state differs between the ranks
-    assert codes(job(*words, steps(6), "schedule_steps=112", "run_dir=whole")) == [0, 0]
+    assert codes(job(*words, steps(6), "run_dir=whole")) == [0, 0]
 
     first, second = job(*words, second={"FAULT": "SIGKILL:17"})
     assert (first.code, second.code) == (1, -signal.SIGKILL)
@@ -229,6 +238,59 @@ def test_a_job_resumes_exactly_from_a_timed_and_from_a_last_checkpoint():
         assert (first.code, second.code, second.out) == (0, 0, "")
         assert "warning" not in first.err
     assert_same_run("run", "whole")
+
+
+def test_a_signal_to_one_rank_stops_all_where_they_can_go_on_exactly():
+    words = (*HALVED, FAULTY, "--continue")
+    assert codes(job(*words, second={"FAULT": "SIGUSR2:10"})) == [143, 140] and saved() == [2]
+    assert codes(job(*words)) == codes(job(*words, "run_dir=whole")) == [0, 0]
+    assert_same_run("run", "whole")
+
+
+def test_a_signal_does_not_wait_long_for_an_update(monkeypatch):
+    monkeypatch.setattr(signals, "PATIENCE", 0.01)
+    holding = signals.Postponement().holding()
+    with pytest.raises(SystemExit, match="140"), signals.sigterm_raises(), holding:
+        signal.raise_signal(signal.SIGUSR2)
+        time.sleep(PATIENCE)
+        pytest.fail("it waited")
+
+
+def busy_and_then_silent(rank, port):
+    def stall(trainer, _):
+        if rank and trainer.counters.updates == 1:
+            time.sleep(1.5)
+        if rank and trainer.counters.updates == 3:
+            Path("pid").write_text(str(os.getpid()))
+            signal.raise_signal(signal.SIGSTOP)
+
+    os.environ.update(WORLD_SIZE="2", RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    with process_group("cpu"):
+        config = tiny("rollout.envs=2", "silence_seconds=1", "checkpoint.every_seconds=0")
+        Trainer(config.replace("cpu_tapes=false"), callbacks=[stall]).train()
+
+
+def test_a_rank_that_goes_silent_is_noticed_and_one_that_is_busy_is_waited_for():
+    port = free_port()
+    first, second = (Process(busy_and_then_silent, rank, port) for rank in (0, 1))
+    ending = first.wait()
+    os.kill(int(Path("pid").read_text()), signal.SIGKILL)
+    second.wait()
+    assert ending.code == 1 and "heard nothing from rank 1 for 1 s" in ending.err
+    assert saved()[-1] == 2
+
+
+def planned(rank):
+    join(rank)
+    words = [["spread"], ["spread", "rollout.envs=6"], ["env.id=mappo/spread"]]
+    plans = [build_parts(Config.load(*x), None, OwnModels(), Ranks.current()).plan for x in words]
+    alone = Config.load("spread").rollout.envs
+    assert [plan.envs for plan in plans] == [alone // 2, 6, 64]
+
+
+def test_ranks_share_the_environments_unless_the_user_has_counted_them():
+    endings = [p.wait() for p in [Process(planned, rank) for rank in (0, 1)]]
+    assert codes(endings) == [0, 0], endings
 
 
 def test_after_a_failure_or_on_fewer_ranks_episodes_restart(capsys):

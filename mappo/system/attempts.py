@@ -1,13 +1,10 @@
-"""The programs that start a command, and may start it again: SLURM and torchrun."""
+"""Telling that SLURM or torchrun has started a job again."""
 
 import os
-import socket
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
-
+from mappo.system import torchrun
 from mappo.system.ranks import Ranks
 
 # With its number, these tell a job from one that had that number on another cluster, or earlier.
@@ -28,7 +25,7 @@ class Attempt:
     def current(cls, ranks: Ranks) -> "Attempt | None":
         """That of rank 0, on every rank. None if nothing would start this command again."""
         requeues = os.environ.get("SLURM_RESTART_COUNT", "")
-        workers = {k: x for each in ranks.gather(_torchrun_workers()) for k, x in each.items()}
+        workers = {k: x for each in ranks.gather(torchrun.own_worker()) for k, x in each.items()}
         own = cls(
             slurm_job=_slurm_job(ranks),
             requeues=int(requeues) if requeues.isdecimal() else 0,
@@ -59,10 +56,6 @@ class Attempt:
         return self.slurm_job is not None and self.slurm_job == other.slurm_job
 
 
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
 def _slurm_job(ranks: Ranks) -> str | None:
     def told(name: str) -> str:
         return os.environ.get(f"SLURM_{name}", "")
@@ -80,19 +73,3 @@ def _allocation() -> str | None:
     """Older versions of SLURM give no start time. Outside srun, they name the script's process."""
     script = None if "SLURM_STEP_ID" in os.environ else os.environ.get("SLURM_TASK_PID")
     return os.environ.get("SLURM_JOB_START_TIME", script)
-
-
-def _torchrun_workers() -> dict[str, str]:
-    """torchrun gives each worker a session of its own, also one that is a script around us."""
-    if under_torchrun():
-        with suppress(psutil.Error):
-            worker = psutil.Process(os.getsid(0) if hasattr(os, "getsid") else None)
-            restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-            return {_name(psutil.Process(worker.ppid())): f"{worker.pid} {restarts}"}
-    return {}
-
-
-def _name(process: psutil.Process) -> str:
-    """Which no other process ever has. The start is counted from the boot, as clocks get set."""
-    started = process.create_time() - psutil.boot_time()
-    return f"{socket.gethostname()} {process.pid} {started:.2f} {os.environ['TORCHELASTIC_RUN_ID']}"
