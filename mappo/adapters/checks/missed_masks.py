@@ -82,15 +82,16 @@ def unread_states(game: ConfiguredGame, report: Report, has_state: bool) -> dict
 
 
 def keys_given(report: Report) -> set[str]:
-    return {key for agent in report.alive for key, _, _ in _entries(report, agent)}
+    return {key for key, _, _ in _entries(report, *report.alive)}
 
 
-def _entries(report: Report, agent: Any) -> Iterator[tuple[str, str, Any]]:
-    """The dotted key, the place in words and the value of all that an agent is told by name."""
+def _entries(report: Report, *agents: Any) -> Iterator[tuple[str, str, Any]]:
+    """The dotted key, the place in words and the value of all that the agents are told by name."""
     common = {key: x for key, x in report.common.items() if key not in report.observations}
     yield from _walk(common, "", "infos")
-    yield from _walk(report.infos.get(agent), "", "infos[agent]")
-    yield from _walk(report.observations.get(agent), "", "observation")
+    for agent in agents:
+        yield from _walk(report.infos.get(agent), "", "infos[agent]")
+        yield from _walk(report.observations.get(agent), "", "observation")
 
 
 def _walk(value: Any, prefix: str, place: str, depth: int = 3) -> Iterator[tuple[str, str, Any]]:
