@@ -1,6 +1,6 @@
 """The default building blocks: an MLP, a CNN, and the encoder made of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import ceil, sqrt
 from typing import Any
 
@@ -11,7 +11,7 @@ from mappo.config.keys import ModelConfig
 from mappo.models.changes import is_built_in
 from mappo.models.embedding import Features, SparseFeatures, dense, embed
 from mappo.models.features import Featurizer, Grid, Items, joined
-from mappo.models.fused.winograd import SmallConv2d
+from mappo.models.fused.small_conv import SmallConv2d
 from mappo.models.replayable import replayable
 from mappo.models.sets import GraphEncoder, ItemEncoder, SetEncoder
 from mappo.trees import Tree
@@ -87,7 +87,9 @@ class MLP(Layers):
         self.width = inputs
 
 
-def run_mlp(mlp: nn.Module, parts: Sequence[Features]) -> Tensor:
+def run_mlp(
+    mlp: nn.Module, parts: Sequence[Features], join: Callable[[list[Tensor]], Tensor] = joined
+) -> Tensor:
     """The MLP on the parts side by side. Its first layer embeds those that are sparse."""
     if any(isinstance(x, SparseFeatures) for x in parts) and type(mlp) is MLP and is_built_in(mlp):
         first, *rest = mlp
@@ -97,7 +99,15 @@ def run_mlp(mlp: nn.Module, parts: Sequence[Features]) -> Tensor:
             for layer in rest:
                 x = layer(x)
             return x
-    return mlp(joined([dense(x) for x in parts]))
+    return mlp(join([dense(x) for x in parts]))
+
+
+def _joined_like_widest(parts: list[Tensor]) -> Tensor:
+    """In the widest part's layout. A CNN may give its features first in memory, like a `Head`."""
+    if max(parts, key=lambda x: x.shape[-1]).stride(-1) == 1:
+        return joined(parts)
+    parts = [x.movedim(-1, 0) for x in parts if x.shape[-1]]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).movedim(0, -1)
 
 
 def encode(encoder: nn.Module, observation: Tree, features: Features, *extras: Any) -> Tensor:
@@ -158,7 +168,8 @@ class DefaultEncoder(nn.Module):
         ]
         if self.lists:
             seen += self.lists(observation, features)
-        return run_mlp(self.mlp, [features, *seen, *extras])
+        join = _joined_like_widest if self._grids else joined
+        return run_mlp(self.mlp, [features, *seen, *extras], join)
 
 
 @replayable

@@ -15,7 +15,7 @@ from mappo.models.checks import shapes as probe
 from mappo.models.copies import copied
 from mappo.models.critic import Critic
 from mappo.models.features import Featurizer
-from mappo.models.fused.winograd import SmallConv2d, products_keep_float32
+from mappo.models.fused.small_conv import SmallConv2d, products_keep_float32
 from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
 from mappo.models.layers import ByGroup, DefaultEncoder, OwnEncoder
 from mappo.models.memory import Memory

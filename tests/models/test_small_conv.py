@@ -4,22 +4,23 @@ import pytest
 import torch
 from torch import nn
 
-from mappo.models.fused.winograd import SmallConv2d
+from mappo.models.fused.small_conv import SmallConv2d
 from tests.models.test_features import Lamp
 from tests.support.trainers import small_trainer
 from tests.support.updates import run, weights
 
 
-def fused(sides):
+def fused(channels, sides):
     torch.manual_seed(0)
-    layer = SmallConv2d(16, 5, (min(3, sides[0]), min(3, sides[1])), sides)
+    layer = SmallConv2d(channels, 5, (min(3, sides[0]), min(3, sides[1])), sides)
     layer.fused = True
     return layer
 
 
 @pytest.mark.parametrize("sides", [(8, 8), (7, 7), (6, 5), (4, 3), (2, 7), (8, 1), (1, 1)])
-def test_the_products_give_the_convolution_and_its_gradients(sides):
-    layer, x = fused(sides), torch.randn(17, 16, *sides, requires_grad=True)
+@pytest.mark.parametrize("channels", [3, 16])
+def test_the_products_give_the_convolution_and_its_gradients(channels, sides):
+    layer, x = fused(channels, sides), torch.randn(17, channels, *sides, requires_grad=True)
     expected = nn.functional.conv2d(x, layer.weight, layer.bias)
     with patch.object(nn.Conv2d, "forward", side_effect=AssertionError):
         found = layer(x)
@@ -31,7 +32,7 @@ def test_the_products_give_the_convolution_and_its_gradients(sides):
 
 
 def test_under_bfloat16_it_is_the_plain_convolution():
-    layer, x = fused((7, 7)), torch.randn(17, 16, 7, 7)
+    layer, x = fused(16, (7, 7)), torch.randn(17, 16, 7, 7)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(layer(x), nn.functional.conv2d(x, layer.weight, layer.bias))
 
