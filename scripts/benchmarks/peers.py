@@ -1,4 +1,4 @@
-"""BenchMARL and RLlib on the same work, each in a virtual environment of its own."""
+"""BenchMARL, RLlib and PufferLib on the same work, each in a virtual environment of its own."""
 
 import subprocess
 import sys
@@ -10,7 +10,7 @@ from mappo.cli.terminal import complain
 
 # The same torch and environment as ours. RLlib pins a Gymnasium of its own, so no more is held.
 TORCH, MPE2 = f"torch=={version('torch').partition('+')[0]}", "mpe2==1.2.0"
-NAMES = ("BenchMARL", "RLlib")
+NAMES = ("BenchMARL", "RLlib", "PufferLib")
 INSTALLS = {
     # BenchMARL also asks for torchvision, which only its videos need.
     "benchmarl": [
@@ -18,6 +18,11 @@ INSTALLS = {
         ["--no-deps", "benchmarl==1.5.2"],
     ],
     "rllib": [[TORCH, "ray[rllib]==2.61.0", MPE2]],
+    # PufferLib pins an older torch, for a kernel that the driver replaces.
+    "pufferlib": [
+        [TORCH, MPE2, "psutil", "nvidia-ml-py", "rich", "rich-argparse", "setuptools", "pyro-ppl"],
+        ["--no-deps", "pufferlib-core==3.0.23"],
+    ],
 }
 SUPERSUIT = ["supersuit==3.11.0", "tinyscaler==1.2.8"]
 # The peers get the allocator settings that the mappo command gives itself.
@@ -50,6 +55,8 @@ def commands(workloads: Iterable[str], folder: Path, device: str) -> dict[str, l
         elif name == "PYTHON":
             python = _installed("rllib", folder)
             found[f"{name} RLlib"] = [*NO_NETWORK, *KEEP_FREED, python, "-m", "benchmarks.on_rllib"]
+            python = _installed("pufferlib", folder)
+            found[f"{name} PufferLib"] = [*KEEP_FREED, python, "-m", "benchmarks.on_pufferlib"]
     return found
 
 
@@ -74,6 +81,6 @@ def _installed(peer: str, folder: Path) -> str:
 
 
 def _pip(python: str, words: list[str]) -> None:
-    command = [python, "-m", "pip", "install", "--quiet", *words]
+    command = [python, "-m", "pip", "install", "--quiet", "--no-compile", *words]
     if subprocess.run(command, stdout=sys.stderr).returncode:
         sys.exit(f"pip could not install {' '.join(words)}, and says why above.")
