@@ -12,7 +12,7 @@ SIZES = {"rollout.envs": 16, "ppo.minibatches": 2, "ppo.epochs": 1, "ppo.block_s
 
 
 def passes(keys, pack, **parts):
-    """The scouts' gradient in each step, the agents that passed through their actor, the metrics."""
+    """The gradient of each step of the scouts, the rows that their actor saw, and the metrics."""
     trainer = small_trainer(Churn, FROZEN, SIZES, {"ppo.lr_kl": 0.01}, keys, **parts)
     learner, gradients, agents = trainer.loop.learner, [], []
     learner.pack &= pack
