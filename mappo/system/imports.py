@@ -99,15 +99,17 @@ def found_at(files: Mapping[str, Path]) -> Iterator[None]:
 def own_file(module: ModuleType) -> Path | None:
     """The module's file, unless that is installed, or is part of Python or of mappo."""
     file, package = vars(module).get("__file__"), module.__name__.partition(".")[0]
-    if not file or package in ("mappo", "mappo_envs") or _is_installed(file):
+    if not file or package in ("mappo", "mappo_envs"):
         return None
-    return Path(file).resolve() if os.path.isfile(file) else None
+    path = _unless_installed(file)
+    return path if path and os.path.isfile(file) else None
 
 
 @cache  # a process has thousands of modules, and following the links in their paths is slow
-def _is_installed(file: str) -> bool:
-    path = os.path.realpath(file)
-    return bool(_INSTALLED.intersection(path.split(os.sep))) or path.startswith(_STANDARD_LIBRARY)
+def _unless_installed(file: str) -> Path | None:
+    path = Path(file).resolve()
+    installed = _INSTALLED & set(path.parts)
+    return None if installed or str(path).startswith(_STANDARD_LIBRARY) else path
 
 
 def is_own(x: Any) -> bool:
