@@ -53,7 +53,10 @@ _MARK = TypeAdapter(JobMark)
 
 def left_by(attempt: Attempt, folders: Iterable[Path]) -> dict[Path, JobMark]:
     """The runs among `folders` that earlier attempts of this job have left."""
-    marks = {x: mark for x in folders if (x / record.CONFIG).exists() and (mark := JobMark.read(x))}
+    if not (attempt.requeues or attempt.workers):  # which spares most jobs a look at every run
+        return {}
+    runs = (x for x in folders if os.path.exists(x / record.CONFIG))
+    marks = {run: mark for run in runs if (mark := JobMark.read(run))}
     known = [x for mark in marks.values() for x in mark.attempts]
     return {
         run: mark

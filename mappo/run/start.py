@@ -38,7 +38,7 @@ def start(
         raise UsageError("To continue a run, say which: add run_dir=DIR. It need not exist yet.")
     ranks.take_gpu(config.device)  # from which NCCL sends
     attempt = Attempt.current(ranks) if continue_run else None
-    mark = attempt and JobMark.of([_texts(config), program()], attempt)
+    mark = JobMark.of([_texts(config), program()], attempt) if attempt else None
     run = ranks.gather(None if ranks.rank else _earlier_run(config, continue_run is True, mark))[0]
     if run is None:
         refuse_existing(config.run_dir)

@@ -6,12 +6,15 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from mappo.errors import MappoWarning, RunError, UsageError
 from mappo.system.devices import resolve_device
+
+JOIN_TIME = timedelta(minutes=10)  # as long as torchrun itself waits for its hosts
 
 
 @contextmanager
@@ -28,7 +31,7 @@ def process_group(device: str = "auto") -> Iterator[None]:
     if gpu is not None:
         resolve_device(f"cuda:{gpu}")  # refuses a broken one, as no rank may take the CPU alone
         torch.cuda.set_device(gpu)  # what a plain "cuda" means from here on
-    store, rank, size = next(dist.rendezvous("env://"))
+    store, rank, size = next(dist.rendezvous("env://", timeout=JOIN_TIME))
     name = _answer_ranks(store, size) if rank == 0 else _ask_first_rank(store, rank)
     backend = "gloo" if gpu is None else "cpu:gloo,cuda:nccl"
     dist.init_process_group(
@@ -64,7 +67,7 @@ def _answer_ranks(store: dist.Store, size: int) -> str:
     torchrun keeps its store over a restart, with the addresses of ranks that are dead. Its count of
     restarts would not do as a name, since each host has its own.
     """
-    name, deadline = secrets.token_hex(8), time.monotonic() + store.timeout.total_seconds()
+    name, deadline = secrets.token_hex(8), time.monotonic() + JOIN_TIME.total_seconds()
     while (others := store.add(f"{name}/joined", 0)) < size - 1:
         if time.monotonic() > deadline:
             raise RunError(
