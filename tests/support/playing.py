@@ -11,7 +11,7 @@ from mappo.config.keys import EnvConfig
 from mappo.trees import tree_items, tree_map
 
 
-def source_of(env, workers_allowed=True, **keys):
+def source_of(env, workers_allowed=False, **keys):
     by_id = isinstance(env, str)
     keys = EnvConfig(id=env if by_id else None, **keys)
     return open_source(

@@ -39,7 +39,7 @@ def test_workers_change_no_number(env):
     reason="needs two CPUs to share out",
 )
 def test_workers_share_out_the_cpus_unless_told_not_to():
-    source, ours = source_of(envs.Counting), os.sched_getaffinity(0)
+    source, ours = source_of(envs.Counting, workers_allowed=True), os.sched_getaffinity(0)
 
     def cpus_of_workers(**options):
         with closing(source.open(2, 2, state=False, **options)):
@@ -77,7 +77,8 @@ def test_a_broken_worker_is_named_and_all_are_stopped(how, kind, words):
     def make(config):
         return envs.Breaking(how if config.vector_index == 1 else "none")
 
-    batch = source_of(make, timeout_seconds=1 if how == "sleep" else 60).open(4, 2, state=False)
+    source = source_of(make, workers_allowed=True, timeout_seconds=1 if how == "sleep" else 60)
+    batch = source.open(4, 2, state=False)
     with pytest.raises(kind, match=words):
         play(batch, 7)
     assert not workers_of()
@@ -93,7 +94,7 @@ def test_the_timeout_is_for_one_environment_not_for_a_workers_share():
 
 
 def test_workers_leave_signals_to_the_trainer_and_outlive_the_thread_that_started_them():
-    source, made = source_of(envs.Counting), []
+    source, made = source_of(envs.Counting, workers_allowed=True), []
     thread = threading.Thread(target=lambda: made.append(source.open(1, 1, state=False)))
     thread.start()
     thread.join()
@@ -114,7 +115,7 @@ def test_a_factory_from_a_file_reaches_the_workers(tmp_path, monkeypatch):
 
 def test_a_factory_that_cannot_travel_stays_in_the_main_process():
     lock = threading.Lock()
-    source = source_of(lambda: lock and envs.Counting())
+    source = source_of(lambda: lock and envs.Counting(), workers_allowed=True)
     assert source.auto_workers(100_000) == 0
     with pytest.raises(UsageError, match=r"rollout\.workers=0"):
         source.open(2, 2, state=False)
@@ -156,7 +157,7 @@ def test_a_hung_worker_dies_with_a_killed_trainer(tmp_path):
 )
 def test_auto_workers(monkeypatch, cpus, count, seconds, expected):
     monkeypatch.setattr(source_module, "cpu_allowance", lambda: cpus)
-    source = source_of(envs.Counting)
+    source = source_of(envs.Counting, workers_allowed=True)
     source.step_seconds = seconds
     assert source.auto_workers(count) == expected
 
@@ -165,6 +166,6 @@ def test_auto_workers(monkeypatch, cpus, count, seconds, expected):
 def test_the_ranks_of_a_machine_share_its_cpus_for_workers(monkeypatch, ranks, expected):
     monkeypatch.setattr(source_module, "cpu_allowance", lambda: 8)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    source = source_of(envs.Counting)
+    source = source_of(envs.Counting, workers_allowed=True)
     source.step_seconds = 1e-2
     assert source.auto_workers(128) == expected

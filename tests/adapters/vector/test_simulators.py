@@ -115,7 +115,7 @@ def test_a_hang_in_the_trainers_process_is_reported():
 
 
 def test_every_close_gets_its_time():
-    source = source_of(simulators.SlowToClose)
+    source = source_of(simulators.SlowToClose, workers_allowed=True)
     source._factory.kwargs["closing"] = 0.7  # which the first look need not wait for
     with closing(source.open(4, 1, state=False)):
         assert len(list(Path().glob("open-*"))) == 4
