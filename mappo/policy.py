@@ -1,7 +1,7 @@
 """A trained policy that stands alone: it needs no trainer and no environment."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mappo.adapters.native import native_values, stack_observations, with_room
-from mappo.adapters.values import entry, one_hot
+from mappo.acting.agents import GroupAgents, takes_any_capacity
+from mappo.acting.batches import as_slots, check_batch
+from mappo.acting.memory import JointState, required_rewards
+from mappo.acting.roster import Roster
 from mappo.config.keys import Config
 from mappo.errors import UsageError, listing
 from mappo.groups import difference, stem
@@ -26,9 +28,8 @@ from mappo.run import policy_file
 from mappo.run.atomic import write_atomically, writing
 from mappo.run.files import pack
 from mappo.run.policy_file import MODES, Mode, SavedPolicy
-from mappo.spaces import choices, leaves, nest
 from mappo.spec import AgentID, GroupSpec, Slots
-from mappo.trees import Tree, tree_get, tree_items, tree_map
+from mappo.trees import Tree, tree_map
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,10 @@ class Policy:
         self.groups = {name: policy.group for name, policy in policies.items()}
         self.device = next(iter(policies.values())).codec.starts.device
         self._code = dict(code)
-        self._group_names = {str(a): name for name, g in self.groups.items() for a in g.agents}
+        self._roster = Roster(self.groups, self.device)
         self._generator = torch.Generator(self.device)
         self._generator.seed()
-        self._states: dict[AgentID, ActorState] = {}  # of `act`, each [1, 1, ...]
+        self._states: dict[AgentID, JointState] = {}  # of `act`
         self._batch_states: dict[str, ActorState] = {}  # of `act_batch`
 
     @property
@@ -141,7 +142,6 @@ class Policy:
         for agent in [agents] if isinstance(agents, str | int) else agents:
             self._states.pop(agent, None)
 
-    @torch.no_grad()
     def act(
         self,
         observations: Mapping[Any, Any],
@@ -157,20 +157,15 @@ class Policy:
         info. `rewards` holds each agent's reward since it last acted, and is needed only by a
         policy that was trained with `model.previous_reward`.
         """
-        actions: dict[Any, Any] = {}
-        states: dict[AgentID, ActorState] = {}
-        for agents, mapping, slots in self._by_group(observations, infos):
-            state, group = self._state(mapping, agents, rewards), mapping.policy.group
-            choice = mapping.step(slots, state, self._draws(deterministic))
-            states |= {agent: _of_agent(choice.state, i) for i, agent in enumerate(agents)}
-            chosen = native_values(group.action_space, tree_map(lambda x: x[0], choice.action))
-            if group.one_hot_actions:
-                chosen = [one_hot(group.action_space, action) for action in chosen]
-            actions.update(zip(agents, chosen, strict=True))
-        self._states |= states  # only now, so that a refused call moves nobody's memory
-        return {agent: actions[agent] for agent in observations}
+        groups, generator = self._by_group(observations), self._draws(deterministic)
+        actions, states = dict.fromkeys(observations), {}
+        for members in groups:
+            chosen, state = members.act(observations, infos, rewards, self._states, generator)
+            actions.update(zip(members.agents, chosen, strict=True))
+            states.update(dict.fromkeys(members.agents, state))
+        self._states.update(states)  # only now, so that a refused call moves nobody's memory
+        return actions
 
-    @torch.no_grad()
     def distribution(
         self,
         observations: Mapping[Any, Any],
@@ -182,11 +177,10 @@ class Policy:
 
         Where parts of an action depend on earlier ones, those have their likeliest values.
         """
-        found = {}
-        for agents, mapping, slots in self._by_group(observations, infos):
-            whole = mapping.distribution(slots, self._state(mapping, agents, rewards))
-            for index, agent in enumerate(agents):
-                found[agent] = tree_map(lambda x, i=index: x[0, i].cpu().numpy(), whole)
+        found: dict[Any, ActionDistribution] = {}
+        for members in self._by_group(observations):
+            each = members.distributions(observations, infos, rewards, self._states)
+            found.update(zip(members.agents, each, strict=True))
         return {agent: found[agent] for agent in observations}
 
     @torch.no_grad()
@@ -208,24 +202,25 @@ class Policy:
             if name not in self.groups:
                 raise UsageError(f"The policy has no group {name!r}, only {listing(self.groups)}.")
             state = self._batch_states.get(name)
-            parts = _observation_parts(name, self.groups[name], given)
-            slots = self._as_slots(name, given, parts)
+            slots, origin = as_slots(name, self.groups[name], given, self.device, state is None)
             if state is None:
                 state = self.modules[name].initial_state(len(slots.first))
             else:
-                _check_batch(state, slots)
+                check_batch(state, slots)
                 if state.previous_reward is not None:
-                    reward = move_input(_required(rewards)[name], self.device, torch.float32)
+                    reward = move_input(required_rewards(rewards)[name], self.device, torch.float32)
                     state = state.add_reward(reward)
             choice = self.modules[name].step(slots, state, self._draws(deterministic))
-            actions[name] = tree_map(partial(move_action, device=parts[0].device), choice.action)
+            actions[name] = tree_map(partial(move_action, device=origin), choice.action)
             self._batch_states[name] = choice.state
         return actions
 
     def actor_for(self, group: GroupSpec) -> SlotMapping:
         """The actor that can play for a group of some environment."""
         fitting = [name for name in self.groups if self._difference(name, group) is None]
-        by_name = {self._group_names.get(str(agent), "") for agent in group.agents} & set(fitting)
+        by_name = {self._roster.group_names.get(str(agent), "") for agent in group.agents} & set(
+            fitting
+        )
         alike = {k for k in fitting if stem(self.groups[k].agents[0]) == stem(group.agents[0])}
         names = list(by_name or alike or fitting)
         if len(names) == 1:
@@ -235,148 +230,30 @@ class Policy:
                 f"The policy's groups {listing(sorted(names))} could all play for "
                 f"{listing(group.agents)}. Set `groups` as in the run that trained it."
             )
-        closest = self._group_names.get(str(group.agents[0]), next(iter(self.groups)))
+        closest = self._roster.group_names.get(str(group.agents[0]), next(iter(self.groups)))
         raise UsageError(
             f"The policy cannot play for {listing(group.agents)}: from training to here, "
             f"{self._difference(closest, group)}. Use an environment with the same spaces, "
             f"or name another player, as in fixed.{group.agents[0]}=random."
         )
 
-    def _by_group(
-        self, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None
-    ) -> Iterator[tuple[list[AgentID], SlotMapping, Slots]]:
-        """For each group, those of its agents that are given, their actor, and what they see."""
+    def _by_group(self, observations: Mapping[Any, Any]) -> list[GroupAgents]:
+        """The agents that are given, by group."""
         if not isinstance(observations, Mapping):
             raise UsageError(
                 f"Policy.act takes {{agent: observation}}, not a {type(observations).__name__}. "
                 f"Its agents are {listing(a for g in self.groups.values() for a in g.agents)}."
             )
-        members: dict[str, list[AgentID]] = {}
-        for agent in observations:
-            members.setdefault(self._group_of(agent), []).append(agent)
-        for name, agents in members.items():
-            group = self.groups[name]
-            if self._takes_any_capacity(name):
-                group = with_room(group, [observations[agent] for agent in agents])
-            seen = stack_observations(
-                group, agents, observations, _by_agent(infos, observations, group)
-            )
-            tree, mask = tree_map(lambda x: move_input(x[None], self.device), seen)
-            new = torch.tensor([[x not in self._states for x in agents]], device=self.device)
-            yield agents, SlotMapping(self.modules[name], agents), Slots.everyone(tree, new, mask)
+        return self._roster.by_group(tuple(observations), self.modules)
 
     def _draws(self, deterministic: bool | None) -> torch.Generator | None:
         greedy = self.mode == "greedy" if deterministic is None else deterministic
         return None if greedy else self._generator
 
-    def _takes_any_capacity(self, name: str) -> bool:
-        """Our encoders do not mind how long a list is. The user's may count on its capacity."""
-        return bool(self.modules[name].featurizer.lists) and not self.modules[name].own_code
-
     def _difference(self, name: str, group: GroupSpec) -> str | None:
         pair = [self.groups[name], group]
-        if self._takes_any_capacity(name):
+        if takes_any_capacity(self.modules[name]):
             pair = [
                 replace(x, observation_space=with_capacity(x.observation_space, 1)) for x in pair
             ]
         return difference(*pair)
-
-    def _group_of(self, agent: AgentID) -> str:
-        """An agent's group: the one it trained in, or else the one whose agents have its stem."""
-        if str(agent) in self._group_names:
-            return self._group_names[str(agent)]
-        alike = [k for k, group in self.groups.items() if stem(agent) in map(stem, group.agents)]
-        if len(alike) != 1:
-            raise UsageError(
-                f"No actor for agent {agent!r}. The policy plays for {listing(self._group_names)}; "
-                "leave out the others, such as those that were fixed in training."
-            )
-        return alike[0]
-
-    def _as_slots(self, name: str, given: Tree | Slots, parts: list[Tensor]) -> Slots:
-        """On the policy's device, with the observation's `parts` in their space's dtypes."""
-        group, device = self.groups[name], self.device
-        pairs = zip(parts, leaves(group.observation_space), strict=True)
-        tree = nest(group.observation_space, [move_input(x, device, y.dtype) for x, y in pairs])
-        if isinstance(given, Slots):
-            masks = tree_map(lambda x: x.to(device), replace(given, observation=None))
-            return replace(masks, observation=tree)
-        first = torch.full(parts[0].shape[:2], name not in self._batch_states, device=device)
-        return Slots.everyone(tree, first, _action_mask(name, group, tree))
-
-    def _state(
-        self, mapping: SlotMapping, agents: list[AgentID], rewards: Mapping[Any, float] | None
-    ) -> ActorState:
-        fresh, each = mapping.initial_state(1), []
-        for index, agent in enumerate(agents):
-            state = self._states.get(agent)
-            if state is not None and state.previous_reward is not None:
-                state = state.add_reward(torch.tensor(float(_required(rewards).get(agent, 0.0))))
-            each.append(state or _of_agent(fresh, index))
-        return tree_map(lambda *parts: torch.cat(parts, 1), *each)
-
-
-def _by_agent(
-    infos: Any, agents: Collection[AgentID], group: GroupSpec
-) -> Mapping[Any, Any] | None:
-    """One agent's own info, as `env.last()` gives it, is known by the mask that it holds."""
-    if infos is None:
-        return None
-    if not isinstance(infos, Mapping):
-        raise UsageError(f"`infos` must be {{agent: info}}, not a {type(infos).__name__}.")
-    masks = (entry(infos, key) for key in ("action_mask", group.mask_key) if key)
-    keyed_by_agent = all(isinstance(infos.get(agent), Mapping) for agent in agents)
-    if keyed_by_agent or all(mask is None for mask in masks):
-        return infos
-    if len(agents) > 1:
-        raise UsageError(
-            f"`infos` holds one action mask for the agents {listing(agents)}. Give {{agent: info}}."
-        )
-    return dict.fromkeys(agents, infos)
-
-
-def _of_agent(state: ActorState, index: int) -> ActorState:
-    return tree_map(lambda x: x[:, index : index + 1], state)
-
-
-def _required(rewards: Any) -> Any:
-    if rewards is None:
-        raise UsageError("This policy was trained with model.previous_reward. Pass rewards= too.")
-    return rewards
-
-
-def _check_batch(state: ActorState, slots: Slots) -> None:
-    for _, memory in tree_items(state):
-        if len(memory) != len(slots.first):
-            raise UsageError(
-                f"The policy remembers {len(memory)} environments and was given "
-                f"{len(slots.first)}. Call reset() before changing the batch size."
-            )
-
-
-def _observation_parts(name: str, group: GroupSpec, given: Tree | Slots) -> list[Tensor]:
-    tree = given.observation if isinstance(given, Slots) else given
-    parts, agents = [], len(group.agents)
-    for leaf in leaves(group.observation_space, "observation"):
-        try:
-            parts.append(torch.as_tensor(tree_get(tree, leaf.path)))
-            shape = list(parts[-1].shape)
-        except (LookupError, TypeError, RuntimeError):
-            shape = []
-        if shape[1:] != [agents, *leaf.shape]:
-            raise UsageError(
-                f"group {name!r}, {leaf.name} is {shape or 'missing'}. "
-                f"Give [B, A, ...], here [B, {', '.join(map(str, (agents, *leaf.shape)))}]."
-            )
-    return parts
-
-
-def _action_mask(name: str, group: GroupSpec, tree: Tree) -> Tensor | None:
-    if not group.masked:
-        return None
-    mask = entry(tree, group.mask_key or "action_mask")
-    if not isinstance(mask, Tensor) or mask[0, 0].numel() != sum(choices(group.action_space)):
-        raise UsageError(
-            f"Group {name!r} has action masks. Give Slots.everyone(tree, first, mask)."
-        )
-    return mask.flatten(2) != 0

@@ -144,6 +144,8 @@ def value_builder(space: Space, arrays: Iterator[np.ndarray]) -> Callable[[Any],
 
     Every value is fresh, since some environments write into their actions.
     """
+    if isinstance(space, Discrete):
+        return next(arrays).item
     if isinstance(space, Varying):
         tree = nest(space, [next(arrays) for _ in leaves(space)])
         return lambda index: unpadded(space, tree_map(lambda x: x[index], tree))
@@ -153,6 +155,4 @@ def value_builder(space: Space, arrays: Iterator[np.ndarray]) -> Callable[[Any],
             return lambda index: {key: part(index) for key, part in parts.items()}
         return lambda index: tuple(part(index) for part in parts.values())
     array = next(arrays)
-    if isinstance(space, Discrete):
-        return array.item
     return lambda index: np.array(array[index], space.dtype)

@@ -28,6 +28,7 @@ class ActionCodec(nn.Module):
         super().__init__()
         self.space = space
         self.leaves = leaves(space)
+        self._dtypes = {leaf.path: leaf.dtype for leaf in self.leaves}
         self._discrete = [leaf for leaf in self.leaves if not isinstance(leaf.space, Box)]
         self._boxes = [leaf for leaf in self.leaves if isinstance(leaf.space, Box)]
         self.bounds = nn.ModuleList(
@@ -58,7 +59,7 @@ class ActionCodec(nn.Module):
             parts = _split(action.continuous, self._boxes)
             for (path, part), bounds in zip(parts.items(), self.bounds, strict=True):
                 values[path] = bounds(part)
-        return nest(self.space, [values[leaf.path].to(leaf.dtype) for leaf in self.leaves])
+        return nest(self.space, [values[path].to(dtype) for path, dtype in self._dtypes.items()])
 
     def from_space(self, tree: Tree, acting: Tensor) -> Action:
         """The inverse of `to_space`, with zeros where not acting."""

@@ -116,12 +116,13 @@ class Player(nn.Module):
         self.own_code = False  # whether any of the user's code takes part
         self.frozen = False  # whether its weights and its statistics stay as they are
 
-    def preprocess(self, slots: Slots) -> Inputs:
-        """The slots as a sequence of one step."""
+    def preprocess(self, slots: Slots, all_observed: bool = False) -> Inputs:
+        """The slots as a sequence of one step. With `all_observed`, there is nothing to blank."""
         tree, observed = tree_map(lambda x: x[None], slots.observation), slots.observed[None]
+        blanks = self.reads_tree and not all_observed
         return Inputs(
-            self.featurizer.blank_absent(tree, observed) if self.reads_tree else tree,
-            self.featurizer(tree, observed),
+            self.featurizer.blank_absent(tree, observed) if blanks else tree,
+            self.featurizer(tree, observed, not all_observed),
             slots.live[None],
             observed,
             slots.acting[None],
@@ -229,6 +230,16 @@ class GroupPolicy(Player):
     ) -> PolicyStep:
         return self._step(slots, state, generator)[0]
 
+    def play(
+        self,
+        slots: Slots,
+        state: ActorState,
+        generator: torch.Generator | None,
+        all_observed: bool = False,
+    ) -> PolicyStep:
+        """As `step`, without the `decisions` that only learning needs."""
+        return self._step(slots, state, generator, all_observed, for_learning=False)[0]
+
     def step_with_distribution(
         self, slots: Slots, state: ActorState, generator: torch.Generator | Noise | None
     ) -> tuple[PolicyStep, ActionDistribution]:
@@ -250,9 +261,14 @@ class GroupPolicy(Player):
         return replace(inputs, stored_features=features, agent_id=None, **extras)
 
     def _step(
-        self, slots: Slots, state: ActorState, generator: torch.Generator | Noise | None
+        self,
+        slots: Slots,
+        state: ActorState,
+        generator: torch.Generator | Noise | None,
+        all_observed: bool = False,
+        for_learning: bool = True,
     ) -> tuple[PolicyStep, Distribution | PartByPart, Action]:
-        inputs = self.preprocess(slots)
+        inputs = self.preprocess(slots, all_observed)
         last_action, last_reward = state.previous_action, state.previous_reward
         if last_action is not None:
             last_action = torch.where(slots.first[..., None], 0.0, last_action)
@@ -264,6 +280,8 @@ class GroupPolicy(Player):
         distribution, memory = self(inputs, state.memory, own_inputs=True)
         if generator is None:
             chosen, decisions = distribution.mode(), None
+        elif not for_learning:
+            chosen, decisions = distribution.sample(generator), None
         else:
             chosen, log_prob = distribution.sample_with_log_prob(generator)
             outputs = distribution.outputs if isinstance(distribution, Distribution) else None

@@ -31,23 +31,32 @@ class SlotMapping:
         taken = {own[str(agent)] for agent in agents if str(agent) in own}
         free = (place for place in range(len(agents) + self.width) if place not in taken)
         places = [own[str(agent)] if str(agent) in own else next(free) for agent in agents]
-        if communicates(policy.actor):
-            self.width = max(self.width, max(places) + 1)
+        if max(places) >= self.width and communicates(policy.actor):
+            self.width = max(places) + 1
         self.rows = max(places) // self.width + 1
         self._unchanged = places == list(range(self.width))
+        self._is_own_group = self._unchanged and self.width == len(own)
         device = policy.codec.starts.device
         self._slots = torch.tensor(places, device=device)
 
     def initial_state(self, batch: int) -> ActorState:
         """For the agents, `[B, agents, ...]`, as all that goes in and comes out is."""
+        if self._is_own_group:
+            return self.policy.initial_state(batch)
         slots = self._slots % len(self.policy.group.agents)
         return tree_map(lambda x: x.index_select(1, slots), self.policy.initial_state(batch))
 
     def step(
-        self, slots: Slots, state: ActorState, generator: torch.Generator | None
+        self,
+        slots: Slots,
+        state: ActorState,
+        generator: torch.Generator | None,
+        all_observed: bool = False,
     ) -> PolicyStep:
+        if self._is_own_group:
+            return self.policy.play(slots, state, generator, all_observed)
         with self._naming_the_team():
-            choice = self.policy.step(*tree_map(self._to_slots, (slots, state)), generator)
+            choice = self.policy.play(*tree_map(self._to_slots, (slots, state)), generator)
         action, state = tree_map(self._to_agents, (choice.action, choice.state))
         return replace(choice, action=action, state=state)
 

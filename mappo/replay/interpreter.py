@@ -40,7 +40,7 @@ def _schema(operation: Any) -> _Schema:
 
 
 def program(steps: Sequence[Step]) -> Callable[[], None]:
-    """A function that takes the steps. Call it in inference mode."""
+    """A function that takes the steps, in inference mode."""
     graph = _core.Graph()
     # Tensors are inputs, not constants, so that torch assumes nothing about their values.
     tensors: list[Tensor] = []
@@ -82,7 +82,8 @@ def program(steps: Sequence[Step]) -> Callable[[], None]:
     def run(inputs: Any) -> None:
         before = _core._get_graph_executor_optimize(False)  # for this thread
         try:
-            function(inputs)
+            with _core._InferenceMode(True):  # `torch.inference_mode` takes as long as two kernels
+                function(inputs)
         finally:
             _core._set_graph_executor_optimize(before)
 

@@ -51,6 +51,12 @@ class Playback:
 
     def __call__(self, arguments: list[Tensor]) -> Any:
         """Play on these arguments, which are read where they lie. The outputs are new tensors."""
+        if self._onto_arguments:
+            self._point_at(arguments)
+        self._run()
+        return copies(self._outputs)
+
+    def _point_at(self, arguments: list[Tensor]) -> None:
         with torch.inference_mode():
             for index, windows in self._onto_arguments.items():
                 x = arguments[index]
@@ -59,8 +65,6 @@ class Playback:
                     storage, start = x.untyped_storage(), int(x.storage_offset()) * x.itemsize
                     for tensor, window in windows:
                         _point(tensor, window, storage, start)
-            self._run()
-        return copies(self._outputs)
 
 
 def copies(tree: Any) -> Any:

@@ -30,7 +30,7 @@ FREE_PER_TAPE = 3000  # but no more than this for one function.
 OFTEN = 200  # Any other function is recorded, whatever its length, after this many calls.
 FEWEST_UPDATES = 5  # a shorter run records nothing at once, as the first two run the Python anyway
 _close = partial(torch.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
-_RECORDING = threading.Lock()  # torch notes in globals that a dispatch mode is on
+RECORDING = threading.Lock()  # torch notes in globals that a dispatch mode is on
 
 
 class Tapes:
@@ -151,7 +151,7 @@ class Taped:
         owner, before = self._owner, _attributes(self._parts)
         try:
             owner.recording = True
-            with _RECORDING, Recording(_describe(arguments).tensors, most_calls) as recording:
+            with RECORDING, Recording(_describe(arguments).tensors, most_calls) as recording:
                 result = self._method(*arguments)
         finally:
             owner.recording = False

@@ -1,0 +1,58 @@
+"""Which group plays for each agent that is given to `Policy.act`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from mappo.acting.agents import GroupActor, GroupAgents
+from mappo.errors import UsageError, listing
+from mappo.groups import stem
+from mappo.models.players import GroupPolicy
+from mappo.spec import AgentID, GroupSpec
+
+MOST_SETS = 64  # of agents, whose groups and tapes are kept
+
+
+class Roster:
+    def __init__(self, groups: Mapping[str, GroupSpec], device: torch.device) -> None:
+        self._groups, self._device = groups, device
+        self.group_names = {str(a): name for name, g in groups.items() for a in g.agents}
+        self._modules: Mapping[str, GroupPolicy] = {}
+        self._actors: dict[str, GroupActor] = {}
+        self._sets: dict[tuple[AgentID, ...], list[GroupAgents]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with no tapes, since they point into the original's weights."""
+        return Roster, (self._groups, self._device)
+
+    def by_group(
+        self, agents: tuple[AgentID, ...], modules: Mapping[str, GroupPolicy]
+    ) -> list[GroupAgents]:
+        if modules != self._modules:
+            self._actors = {k: GroupActor(x, self._groups[k]) for k, x in modules.items()}
+            self._modules, self._sets = dict(modules), {}
+        groups = self._sets.get(agents)
+        if groups is None:
+            members: dict[str, list[AgentID]] = {}
+            for agent in agents:
+                members.setdefault(self._group_of(agent), []).append(agent)
+            groups = [
+                GroupAgents(self._actors[k], tuple(x), self._device) for k, x in members.items()
+            ]
+            if len(self._sets) >= MOST_SETS:
+                self._sets = {}
+            self._sets[agents] = groups
+        return groups
+
+    def _group_of(self, agent: AgentID) -> str:
+        """An agent's group: the one it trained in, or else the one whose agents have its stem."""
+        if str(agent) in self.group_names:
+            return self.group_names[str(agent)]
+        alike = [k for k, group in self._groups.items() if stem(agent) in map(stem, group.agents)]
+        if len(alike) != 1:
+            raise UsageError(
+                f"No actor for agent {agent!r}. The policy plays for {listing(self.group_names)}; "
+                "leave out the others, such as those that were fixed in training."
+            )
+        return alike[0]
