@@ -26,6 +26,7 @@ from mappo.algorithm.shaping import add_shaping, shaping_share
 from mappo.replay.cuda_recorder import CudaRecorder
 from mappo.system.ranks import ALONE, Ranks
 from mappo.system.seeds import stream_seed
+from mappo.system.torch_state import torch_threads
 from mappo.training.build import RunParts
 from mappo.training.curves import Curves
 from mappo.training.loop_parts import (
@@ -33,6 +34,7 @@ from mappo.training.loop_parts import (
     league_of,
     own_ppo_keys,
     prepare_networks,
+    rollout_threads,
 )
 from mappo.training.opened_envs import OpenedEnvs
 from mappo.training.over_ranks import ModelAgreement, sum_over_ranks
@@ -100,7 +102,7 @@ class Loop:
                 self.league.spread_over(round(self.env_steps / self._progress))
             self.league.prepare(self.env_steps, self.collector.view.first)
         self._notice_requests()
-        with self.env_streams():
+        with self.env_streams(), torch_threads(rollout_threads(self._parts, self.env)):
             self.episodes, games, sums, ended, fault = self._phases.collect(self._collect)
         sums = sum_over_ranks(sums | self._restarts() | {"fault": fault}, self.ranks)
         if self._rivals:

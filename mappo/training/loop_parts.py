@@ -1,5 +1,7 @@
 """The collector, the learner and the league of a loop, each made from the run's plan."""
 
+from typing import Any
+
 import torch
 
 from mappo.algorithm.collector import Collector
@@ -11,11 +13,14 @@ from mappo.algorithm.precision import Products
 from mappo.algorithm.teams import Teams
 from mappo.config.keys import Config, PPOConfig, for_group, is_frozen, keeps_outputs
 from mappo.league.matchmaking import League
+from mappo.models.replayable import is_replayable
 from mappo.replay.choice import choose_replay
 from mappo.system.ranks import Ranks
 from mappo.training.build import RunParts
 from mappo.training.opened_envs import OpenedEnvs
 from mappo.training.plan import Plan
+
+SMALL_STEP_BYTES = 5 << 20  # of activations, for one step of all environments
 
 
 def prepare_networks(parts: RunParts) -> None:
@@ -47,6 +52,20 @@ def kernels_for(plan: Plan) -> Products:
     multiplications = plan.activation_bytes // 4 * max(config.model.hidden)
     steps = plan.envs * plan.length // config.ppo.minibatches
     return "onednn" if onednn_pays(steps * multiplications, chunk) else None
+
+
+def rollout_threads(parts: RunParts, env: Any) -> int:
+    """One for small steps with Python between them, where threads take longer to wake than to work.
+
+    A batched environment that is not ours may have its own use for them.
+    """
+    plan = parts.plan
+    if parts.device.type != "cpu" or plan.envs * plan.activation_bytes >= SMALL_STEP_BYTES:
+        return plan.threads
+    if not parts.source.batched:
+        return 1
+    ours = is_replayable(type(env)) and hasattr(env, "repeats_after")
+    return 1 if ours and not env.repeats_after(plan.length) else plan.threads
 
 
 def collector_and_learner(

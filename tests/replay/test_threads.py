@@ -11,6 +11,7 @@ from mappo.replay.tapes import Tapes
 from mappo.replay.threads import ParallelJobs
 from mappo.system.torch_state import torch_threads
 from tests.algorithm.test_optimizer import optimizer_of
+from tests.support.trainers import small_trainer
 
 pytestmark = pytest.mark.tapes
 
@@ -69,3 +70,17 @@ def test_ctrl_c_waits_until_no_thread_writes_weights(monkeypatch):
     finally:
         signal.signal(signal.SIGINT, before)
     assert finished == [True]
+
+
+@pytest.mark.parametrize(("length", "expected"), [(3, 1), (25, 2)])
+def test_small_steps_take_one_thread_unless_the_rollout_can_be_one_tape(length, expected):
+    trainer = small_trainer(
+        "mappo/spread", {"threads": 2, "rollout.length": length, "ppo.lr_kl": None}
+    )
+    seen = {}
+    trainer.step()
+    trainer.networks.players["agent"].actor.register_forward_hook(
+        lambda *_: seen.__setitem__(torch.is_grad_enabled(), torch.get_num_threads())
+    )
+    trainer.step()
+    assert seen == {False: expected, True: 2}
