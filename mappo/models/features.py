@@ -104,9 +104,10 @@ class Featurizer(nn.Module):
             value = tree_get(tree, leaf.path)
             absent = ~observed.reshape(*observed.shape, *[1] * len(leaf.shape))
             if len(set(leaf.starts)) > 1:
-                parts.append(torch.where(absent, self.get_buffer(f"starts_{index}"), value))
+                blank = self.get_buffer(f"starts_{index}")
             else:
-                parts.append(value.masked_fill(absent, leaf.starts[0] if leaf.starts else 0))
+                blank = value.new_full((), leaf.starts[0] if leaf.starts else 0)
+            parts.append(torch.where(absent, blank, value))
         return nest(self.space, parts)
 
     def hide_allowed_infinity(self, index: int, x: Tensor, axes: int) -> Tensor:
