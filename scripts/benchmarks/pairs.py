@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-FAST_PATHS = ("threads", "interpreter", "rollout-tape", "fused-gru")
+FAST_PATHS = ("threads", "interpreter", "rollout-tape", "fused-gru", "fused-lstm", "small-conv")
 
 
 def long_run(config: Any) -> dict[str, float]:
@@ -33,6 +33,7 @@ def without(path: str, config: Any) -> dict[str, float]:
     """An update with one fast path switched off against one with all of them."""
     from mappo import Memory, Trainer
     from mappo.algorithm.execution import AS_WRITTEN, Jobs
+    from mappo.models.fused.small_conv import SmallConv2d
     from mappo.replay import interpreter
 
     slow: Any = Trainer(config).loop
@@ -41,8 +42,9 @@ def without(path: str, config: Any) -> dict[str, float]:
         patch.object(slow.learner.replay, "_jobs", Jobs()).start()
     elif path == "rollout-tape":
         patch.object(slow._phases, "_rollout", AS_WRITTEN).start()
-    for memory in (x for x in slow.networks.modules() if isinstance(x, Memory)):
-        memory.fused = path != "fused-gru"
+    elif kind := {"fused-gru": Memory, "fused-lstm": Memory, "small-conv": SmallConv2d}.get(path):
+        for layer in (x for x in slow.networks.modules() if isinstance(x, kind)):
+            patch.object(layer, "fused", False).start()
     fast, usual = Trainer(config).loop, interpreter.program
     for loop, program in ((slow, _from_python if path == "interpreter" else usual), (fast, usual)):
         with patch.object(interpreter, "program", program):
