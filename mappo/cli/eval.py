@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from mappo.cli.process import import_for_good
 from mappo.cli.terminal import Parser, printing_to_stderr, say, table
 from mappo.config import parse_overrides
 from mappo.errors import listing
@@ -44,6 +45,7 @@ def run(words: list[str]) -> None:
     flags.episodes = episode_count(flags.episodes)
 
     with printing_to_stderr():
+        import_for_good("mappo.inference.evaluation")
         from mappo.inference.evaluation import evaluate
 
         options = ("episodes", "sample", "seed", "video", "trust")
