@@ -42,13 +42,13 @@ def with_jax(env: Any, method: str, spec: EnvSpec, actions: Actions) -> Callable
 
     game = as_game(env)
 
-    @for_a_batch
     def step(key: Any, state: Any, chosen: dict[Any, Any]) -> Any:
         key, now = jax.random.split(key)
         joint = game.joint_action([chosen[agent] for agent in game.agents])
         observations, state, *others = getattr(env, method)(now, state, joint)
         return key, state, observations, others, game.masks(state)
 
+    compiled = for_a_batch(step, lightly=game.compiles_slowly)
     by_agent = [
         {
             agent: jax.numpy.asarray(chosen[name][:, slot].int().numpy())
@@ -63,7 +63,7 @@ def with_jax(env: Any, method: str, spec: EnvSpec, actions: Actions) -> Callable
     def play() -> None:
         key, state = keys, start
         for chosen in by_agent:
-            key, state, *_ = jax.block_until_ready(step(key, state, chosen))
+            key, state, *_ = jax.block_until_ready(compiled(key, state, chosen))
 
     return play
 

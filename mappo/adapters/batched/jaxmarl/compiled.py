@@ -24,8 +24,9 @@ class CompiledRules:
 
     def __init__(self, rules: EpisodeRules, place: Any) -> None:
         self._rules = rules
-        self.start, self.step = for_a_batch(rules.start), for_a_batch(rules.step)
-        self.choose = for_a_batch(_choose)
+        self.step = for_a_batch(rules.step, lightly=rules.game.compiles_slowly)
+        self.start = for_a_batch(rules.start, lightly=True)  # which is seldom called
+        self.choose = for_a_batch(_choose, lightly=True)
         self.place, self.on_cpu = place, place.platform == "cpu"
         self._threads = jax_threads() if self.on_cpu else 1
         self._pool = ThreadPoolExecutor(self._threads)
@@ -65,8 +66,9 @@ class CompiledRules:
         self._pool.submit(lowered.compile)
 
 
-def for_a_batch(function: Callable[..., Any]) -> Any:
-    return jax.jit(jax.vmap(function), compiler_options=_compiler_options())
+def for_a_batch(function: Callable[..., Any], lightly: bool) -> Any:
+    """Optimised `lightly`, it compiles up to twice as fast, and runs up to a fifth slower."""
+    return jax.jit(jax.vmap(function), compiler_options=_compiler_options(lightly))
 
 
 def _batched(shapes: Any, width: int, sharding: Any) -> Any:
@@ -79,18 +81,18 @@ def _choose(ended: Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(ended, a, b), new, old)
 
 
-@cache
-def _compiler_options() -> dict[str, Any]:
+def _compiler_options(lightly: bool) -> dict[str, Any]:
     """Those that this version of XLA knows, and that the user has not set in `XLA_FLAGS`."""
     wanted: dict[str, Any] = {}
-    if jax.default_backend() == "cpu":
-        wanted["xla_backend_optimization_level"] = 1  # half the compiling, for as fast a step
+    if lightly and jax.default_backend() == "cpu":
+        wanted["xla_backend_optimization_level"] = 1
     # On a CPU, XLA hands sums to a library that is slow on axes as short as an environment's.
     wanted["xla_cpu_experimental_ynn_fusion_type"] = ""
     flags = os.environ.get("XLA_FLAGS", "")
     return {name: x for name, x in wanted.items() if name not in flags and _is_known(name, x)}
 
 
+@cache
 def _is_known(option: str, value: Any) -> bool:
     try:
         jax.jit(lambda: 0, compiler_options={option: value}).lower().compile()

@@ -14,6 +14,7 @@ class JaxGame:
     """What JaxMARL's base class promises. Lists and the axis `A` follow the order of `agents`."""
 
     turn_based = False
+    compiles_slowly = False  # so that optimising its step in full would cost more than it saves
     guesses_time_limit = True
 
     def __init__(self, env: Any) -> None:
@@ -70,6 +71,7 @@ class JaxGame:
 
 
 class Smax(JaxGame):
+    compiles_slowly = True
     guesses_time_limit = False
 
     def dead(self, dones: Mapping[Any, Array], before: Array) -> Array:
