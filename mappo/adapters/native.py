@@ -102,8 +102,8 @@ def with_room(group: GroupSpec, observations: Sequence[Any]) -> GroupSpec:
 
 
 def _given_mask(group: GroupSpec, observation: Any, info: Any) -> Any:
-    for place in (observation, info) if group.mask_key else ():
-        if (mask := entry(place, group.mask_key)) is not None:
+    for place in (observation, info):
+        if group.mask_key and (mask := entry(place, group.mask_key)) is not None:
             return mask
     return find_mask(observation, info)
 
