@@ -6,10 +6,12 @@ the sizes, and never from a timing, so a run repeats.
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 
 from mappo.algorithm.precision import products
+from mappo.system.torch_state import products_keep_float32
 
 # Of one forward pass over a minibatch, for each step of a chunk and four more for the other layers
 # and the optimiser. With fewer, the 12 microseconds that each product takes to start undo the gain.
@@ -19,7 +21,9 @@ FEWEST_MULTIPLICATIONS = 6_000_000
 def onednn_pays(multiplications: int, chunk: int) -> bool:
     """For minibatches of this many multiplications, in chunks of so many steps."""
     large = multiplications >= FEWEST_MULTIPLICATIONS * (chunk + 4)
-    return large and torch.backends.mkldnn.enabled and is_amd_with_avx512() and _keeps_float32()
+    return (
+        large and bool(torch.backends.mkldnn.enabled) and is_amd_with_avx512() and _keeps_float32()
+    )
 
 
 def default_library() -> str:
@@ -27,13 +31,12 @@ def default_library() -> str:
 
 
 def is_amd_with_avx512() -> bool:
-    has = getattr(torch.cpu, "get_capabilities", dict)()  # which older versions of torch lack
+    has: Any = getattr(torch.cpu, "get_capabilities", dict)()  # which older versions lack
     return bool(has.get("sse4a") and has.get("avx512_f"))  # only AMD makes SSE4a
 
 
 @cache
 def _keeps_float32() -> bool:
     """The setting also allows rounding to bfloat16, which a CPU with matrix units would do."""
-    x = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
-    with products("onednn"), torch.autocast("cpu", enabled=False):
-        return torch.equal(x @ torch.eye(256, dtype=x.dtype, device="cpu"), x)
+    with products("onednn"):
+        return products_keep_float32()

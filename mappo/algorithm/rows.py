@@ -1,8 +1,9 @@
 """The rows that one network trains on in one update: whole teams, or single agents."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from mappo.algorithm.batch import ActorBatch, CriticBatch
+from mappo.algorithm.batch import ActorBatch
 from mappo.algorithm.minibatches import Chunking, Minibatch, agents_apart
 from mappo.algorithm.packing import Packing, packing_that_pays
 from mappo.models.changes import is_built_in
@@ -13,7 +14,7 @@ LARGE_TEAM = 100  # agents in one group
 
 @dataclass(frozen=True)
 class Rows:
-    batch: ActorBatch | CriticBatch | None
+    batch: Any  # an `ActorBatch` or a `CriticBatch`
     chunking: Chunking  # which deals its minibatches
     packing: Packing | None = None
 

@@ -15,7 +15,7 @@ from mappo.models.checks import shapes as probe
 from mappo.models.copies import copied
 from mappo.models.critic import Critic
 from mappo.models.features import Featurizer
-from mappo.models.fused.small_conv import SmallConv2d, products_keep_float32
+from mappo.models.fused.small_conv import SmallConv2d
 from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
 from mappo.models.layers import ByGroup, DefaultEncoder, OwnEncoder
 from mappo.models.memory import Memory
@@ -24,6 +24,7 @@ from mappo.models.players import GroupPolicy, Player, call_model, initial_memory
 from mappo.models.replayable import replayable
 from mappo.spec import EnvSpec, GroupSpec, View
 from mappo.system.ranks import Ranks
+from mappo.system.torch_state import products_keep_float32
 from mappo.trees import Tree, tree_map
 
 Maker = Callable[[Any], nn.Module]
@@ -142,7 +143,7 @@ class Networks(nn.Module):
             if isinstance(module, Memory):
                 module.fused = True
             elif isinstance(module, SmallConv2d):
-                module.fused = products_keep_float32()
+                module.fused = products_keep_float32()  # it would magnify any rounding
 
     def critic_inputs(self, view: View, groups: dict[str, Inputs]) -> CriticInputs:
         first = view.first[None]

@@ -27,3 +27,10 @@ def borrowed_torch_stream(device: torch.device | None = None) -> Iterator[None]:
     gpus = [device] if device and device.type == "cuda" else []
     with GLOBAL_STREAMS, torch.random.fork_rng(gpus):
         yield
+
+
+def products_keep_float32() -> bool:
+    """Whether a float32 product on the CPU leaves its factors unrounded, as torch is set now."""
+    x = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    with torch.autocast("cpu", enabled=False):
+        return torch.equal(x @ torch.eye(256, dtype=x.dtype, device="cpu"), x)

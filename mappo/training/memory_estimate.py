@@ -140,7 +140,7 @@ def estimate(config: Config, spec: EnvSpec, sizes: Sizes) -> Footprint:
         kernels=CPU_BYTES if cpu else 0,
         rollout=cut.envs * (cut.length + VIEWS) * (sizes.stored + TARGET_BYTES * agents),
         weights=weights + copies,
-        optimisers=5 * weights,  # the gradient, both moments, and a 64-bit index for each weight
+        optimisers=3 * weights,  # the gradient and both moments
         # The newest, and those that may turn out to be the best.
         checkpoints=(1 + MOST_CANDIDATES) * (state + cut.envs * sizes.memory),
         # Not all are alive at once. A replay has its own, beside those of the call that it checks.

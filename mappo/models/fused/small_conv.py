@@ -96,12 +96,6 @@ class _Mix(torch.autograd.Function):
         return torch.bmm(gradient, x), of_x
 
 
-def products_keep_float32() -> bool:
-    """Some CPUs can be told to round a product's factors, and the points would magnify that."""
-    x = torch.full((64, 64), 1 + 2**-20, device="cpu")
-    return torch.equal(x @ torch.eye(64, device="cpu"), x)
-
-
 def _powers(points: int, terms: int) -> Tensor:
     """`[points, terms]`: gives a polynomial's value at each point. The last point is infinity."""
     finite = torch.tensor(POINTS[: points - 1], dtype=torch.float64)[:, None] ** torch.arange(terms)
