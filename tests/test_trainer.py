@@ -2,6 +2,7 @@
 
 import json
 import signal
+from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def test_a_run_folder_holds_what_is_documented():
     names = {path.name.partition(".tfevents")[0] for path in Path("run").glob("[!.]*")}
     files = {"config.yaml", "run.json", "metrics.jsonl", "policy.safetensors", "events.out"}
     assert names == {*files, "checkpoints"}
-    assert json.loads(Path("run/run.json").read_text())["torch"] == torch.__version__
+    assert json.loads(Path("run/run.json").read_text())["torch"] == version("torch")
     assert b"seed: 3" in events().Tensors("config")[0].tensor_proto.string_val[0]
     assert equal(unpack(Path("run/policy.safetensors"))[1], newest().shared, ACTORS)
     assert [row["optimizer_steps"] for row in rows()] == [2, 4, 6, 8]

@@ -67,10 +67,16 @@ def _checked_model(name: str, actor: ExportedActor) -> Any:
         _compare(model.SerializeToString(), actor)
     except Exception as error:  # torch, onnxscript and onnxruntime each have types of their own
         cause = error.__cause__ or error
+        problem = f"{type(cause).__name__}: {str(cause).strip().splitlines()[0][:300]}"
+        if isinstance(cause, ImportError):
+            raise UsageError(
+                f"The packages for export do not fit torch {torch.__version__} ({problem}). Run: "
+                f"pip install --upgrade {' '.join(PACKAGES)}"
+            ) from error
         raise UsageError(
-            f"The actor of group {name!r} cannot be exported. {type(cause).__name__}: "
-            f"{str(cause).strip().splitlines()[0][:300]}\nA model of your own must use tensor "
-            "operations only: no branch on a value, no noise, and x.shape[i] in place of len(x)."
+            f"The actor of group {name!r} cannot be exported. {problem}\nA model of your own must "
+            "use tensor operations only: no branch on a value, no noise, and x.shape[i] in place "
+            "of len(x)."
         ) from error
     return model
 

@@ -227,6 +227,13 @@ def test_a_missing_package_gives_the_install_command(monkeypatch, capsys):
     assert "pip install not_installed_here" in capsys.readouterr().err
 
 
+def test_an_onnxscript_that_is_too_old_for_torch_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: __import__("onnxscript.newer"))
+    group = GroupSpec(AGENTS, Box(-1, 1, (2,)), Discrete(2))
+    with pytest.raises(UsageError, match=r"do not fit torch.*pip install --upgrade.*onnxscript"):
+        export_onnx(lively_policy({"scout": group}), "out")
+
+
 def test_a_group_name_in_a_file_chooses_no_path(capsys):
     group = GroupSpec(("a",), Box(0, 1, (1,)), Discrete(2))
     document, tensors = read_stored(file := lively_policy({"a": group}).save("theirs"))
