@@ -27,6 +27,7 @@ from mappo.run.atomic import write_atomically, writing
 from mappo.run.record import CONFIG, RunRecord
 from mappo.studies.child import SAVING_SECONDS, Order
 from mappo.studies.scores import SCORE, Scoring, read_score, score_document
+from mappo.system.signals import stop_main_thread
 
 
 def run() -> int:
@@ -98,8 +99,7 @@ def _trust(folder: Path, config: Config) -> list[str]:
 def _stop_with(pipe: int) -> None:
     os.read(pipe, 1)  # returns when the sweep asks, or has died
     # SLURM may have told the run already, and a SIGTERM after that would cut its saving short.
-    # Sent to the process, it could reach another thread and leave the main one blocked.
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
+    stop_main_thread(signal.SIGHUP)
     time.sleep(SAVING_SECONDS)
     os.killpg(os.getpid(), signal.SIGKILL)
 

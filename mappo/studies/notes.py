@@ -46,8 +46,10 @@ def _repeated(line: Line) -> Iterator[str]:
 
 
 def _unusual(line: Line) -> Iterator[str]:
-    early = (run for run in line.runs if run.stopped and run.steps < run.config.steps)
-    yield from _naming("Ended early by trainer.stop(), and counted as finished", early)
+    early = [run for run in line.runs if run.stopped and run.steps < run.config.steps]
+    timed = any(run.config.max_seconds for run in early)
+    by = "max_seconds or trainer.stop()" if timed else "trainer.stop()"
+    yield from _naming(f"Ended early by {by}, and counted as finished", early)
     for run in line.runs:
         if keys := run.edited:
             yield (

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from itertools import islice
+from math import inf
 from pathlib import Path
 from time import monotonic
 
@@ -105,10 +106,11 @@ class SweepView:
 
 
 def _state(job: Job) -> tuple[float, str]:
-    """The share of its steps that a running job has taken, and a line on it."""
+    """The share of its steps, or of its time, that a running job has taken, and a line on it."""
     if not (row := last_row(job.folder)):
         return 0.0, f"{job.label}: starting"
-    share = min(1.0, row["env_steps"] / job.config.steps)
+    of_time = row["seconds"] / (job.config.max_seconds or inf)
+    share = min(1.0, max(row["env_steps"] / job.config.steps, of_time))
     phase = "scoring" if share == 1 and job.scoring else f"{share:.0%}"
     return share, f"{job.label}: {phase}, return {returns_text(row)}"
 
