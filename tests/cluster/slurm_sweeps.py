@@ -32,7 +32,8 @@ def Task(num_envs, device, pause=0.0):
             time.sleep(pause)
             is_first = "SLURM_RESTART_COUNT" not in os.environ
             if self.taken == 60 and is_first and Path("hold").exists():
-                Path(f"held-{os.environ['SLURM_JOB_ID']}-{os.getpid()}").touch()
+                job = "_".join(os.getenv(f"SLURM_ARRAY_{x}_ID", "") for x in ("JOB", "TASK"))
+                Path(f"held-{job}-{os.getpid()}").touch()
                 while Path("hold").exists():
                     time.sleep(0.05)
             return super().step(actions)
