@@ -1,4 +1,4 @@
-"""Hand-written players for the particle tasks: the baselines of docs/results.md.
+"""Scripted players: the baselines of docs/results.md and docs/suite.md.
 
 Each serves as a fixed group, as in `mappo eval RUN fixed.agent=scripts/scripted.py:spread`.
 """
@@ -10,6 +10,8 @@ import numpy as np
 PUSHES = np.array([[0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])  # by action
 COAST = 0.25  # seconds of its velocity that a particle is expected to drift on
 PUSH = 0.1  # how far one push moves it in that time
+LEAD_TIMES = [5, 3, 8, 10, 9, 11, 12, 0, 1, 2, 0]  # in days, by link of the supply network
+BASE_STOCK = np.array([140, 105, 95, 150])  # for its first four links, found by a search
 
 
 def steer(velocity: np.ndarray, offset: np.ndarray) -> int:
@@ -45,6 +47,16 @@ def reference(observation: np.ndarray) -> int:
 
 def navigation(observation: dict[str, np.ndarray]) -> np.ndarray:
     return np.clip(observation["target"] - observation["current_pos"], -2, 2)
+
+
+def inventory(observation: np.ndarray) -> np.ndarray:
+    """A base-stock rule for gym-invmgmt's MultiEchelon-v0. The factories start with enough."""
+    backlog, shop, first_depot, second_depot = observation[1:5]
+    coming = [x.sum() for x in np.split(observation[8:], np.cumsum(LEAD_TIMES))]
+    shop += coming[0] + coming[1] - backlog
+    orders = np.zeros(len(LEAD_TIMES))
+    orders[:4] = BASE_STOCK - [shop, shop, first_depot + coming[2], second_depot + coming[3]]
+    return orders.clip(0)
 
 
 def _obey(observation: np.ndarray, heard: np.ndarray) -> int:

@@ -20,6 +20,25 @@ def test_uniform_play_in_kuhn_poker_can_be_exploited_for_11_in_24():
         assert exploitability(config, trainer.policy) == pytest.approx(11 / 24, abs=1e-5)
 
 
+def test_the_exploitability_of_a_matrix_game_is_that_of_its_turn_based_form():
+    config = mappo.Config.load(
+        *KUHN, "env.id=open_spiel/matrix_brps", "model.head_gain=2", "seed=0"
+    )
+    game = pyspiel.load_game_as_turn_based("matrix_brps")
+    table, logits = TabularPolicy(game), []
+    with mappo.Trainer(config) as trainer:
+        policy = trainer.policy
+    found = exploitability(config, policy)
+    policy.modules["player"].actor.register_forward_hook(lambda *x: logits.append(x[2][0]))
+    state = pyspiel.load_game("matrix_brps").new_initial_state()
+    for seat in (0, 1):
+        seen = np.array(state.information_state_tensor(seat))
+        policy.act({f"player_{seat}": {"observation": seen, "action_mask": np.ones(3)}})
+        table.action_probability_array[seat] = logits[-1].flatten(0, -2)[seat].double().softmax(-1)
+    assert found == pytest.approx(exact(game, table), abs=1e-4)
+    assert found != pytest.approx(25 / 3, abs=0.1)  # which is uniform play's
+
+
 def test_the_exploitability_is_that_of_the_logits_with_which_the_policy_acts():
     config = mappo.Config.load(*KUHN, "model.head_gain=5", "seed=0")
     policy, game = mappo.Trainer(config).train(progress=False), pyspiel.load_game("kuhn_poker")
