@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -196,6 +197,7 @@ def _role_in_code(key: str) -> Role:
     return Role.TASK if key.partition(".")[0] == "env" else role_of(key) or Role.LEARNING
 
 
+@cache  # the one that counts is the one that was imported
 def _version(package: str) -> str | None:
     try:
         return metadata.version(package)

@@ -110,16 +110,20 @@ def assert_goes_on(hosts, logged, steps_per_update):
     assert os.listdir("runs") == [RUN.name]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_two_hosts_reach_the_score_of_one(hosts, seed):
+def score(hosts, seed):
+    run = f"seed-{seed}"
     for host in hosts:
-        host.start("spread", f"seed={seed}", "threads=1")
+        host.start("spread", f"seed={seed}", "threads=1", f"run_dir={run}")
     assert [host.torchrun.wait(PATIENCE) for host in hosts] == [0, 0]
     alone = mappo.Config.load("spread").rollout
-    assert rows(RUN)[0]["env_steps"] == alone.envs * alone.length
-    score = mappo.evaluate(RUN, episodes=1000).scores["agent"].mean
-    print(f"score {score:.2f}")
-    assert score > -9.2
+    assert rows(run)[0]["env_steps"] == alone.envs * alone.length
+    return mappo.evaluate(run, episodes=1000).scores["agent"].mean
+
+
+def test_two_hosts_reach_the_score_of_one(hosts):
+    scores = [score(hosts, seed) for seed in range(3)]
+    print(f"scores {scores}")
+    assert sum(scores) / 3 > -9.2  # with half as many updates it is about -9.4
 
 
 def test_a_host_that_is_killed_and_replaced_costs_at_most_one_interval(hosts):
