@@ -83,6 +83,7 @@ def last_words(log: Path) -> str | None:
     """Our own message if the log ends in one, and otherwise the end of the traceback."""
     with suppress(OSError, IndexError):
         lines = log.read_text("utf-8", "replace").strip().splitlines()
+        lines = [x for x in lines if not x.startswith("srun: ")] or lines  # it adds the exit code
         ours = [line for line in lines[-3:] if line.startswith("error: ")]
         return (ours or lines)[-1].removeprefix("error: ")[:300]
     return None

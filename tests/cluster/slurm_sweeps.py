@@ -183,6 +183,7 @@ def test_a_run_that_outlasts_its_allocation_is_requeued_with_nobody_watching():
         ("partition=other", 2, "invalid partition specified: other"),
         ("partiton=main", 2, "partiton"),
         ("setup=echo no such module >&2; exit 1", 1, "seed=0: no such module"),
+        ("python=sh -c 'echo no container; exit 1'", 1, "seed=0: no container"),
     ],
 )
 def test_what_slurm_objects_to_is_passed_on(word, code, message):
