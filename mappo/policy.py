@@ -19,6 +19,8 @@ from mappo.errors import UsageError, listing
 from mappo.groups import difference, stem
 from mappo.models.action_distribution import ActionDistribution
 from mappo.models.copies import copied
+from mappo.models.fused.small_conv import SmallConv2d
+from mappo.models.memory import Memory
 from mappo.models.networks import Maker, OwnModels
 from mappo.models.placement import move_action, move_input, move_policy
 from mappo.models.players import ActorState, GroupPolicy
@@ -71,6 +73,8 @@ class Policy:
             policy.autocast, policy.stands_alone = False, True
             for layer in policy.modules():  # so that a callback's teacher is not trained with it
                 vars(layer)["belongs_to_policy"] = True
+                if isinstance(layer, Memory | SmallConv2d):  # so that it plays as its file does
+                    layer.fused = False
         self.groups = {name: policy.group for name, policy in policies.items()}
         self.device = next(iter(policies.values())).codec.starts.device
         self._code = dict(code)

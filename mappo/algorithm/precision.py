@@ -1,4 +1,4 @@
-"""The kernels of the networks' products. A task's physics and the statistics keep torch's own.
+"""The kernels of the networks' products. A task's physics and the statistics keep full precision.
 
 From 2.9 on, torch has each setting twice: as the old `allow_tf32` and `float32_matmul_precision`,
 and as one `fp32_precision` for each kind of operation. The old getters, which compilers and
@@ -7,7 +7,8 @@ user made in the new way alone comes back with the old one agreeing.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from threading import Lock
 from typing import Any, Literal
 
 import torch
@@ -21,14 +22,30 @@ def products(kind: Products) -> AbstractContextManager[None]:
     """Choose these kernels, and put torch's settings back afterwards. None leaves them alone."""
     if kind is None:
         return nullcontext()
-    return _onednn() if kind == "onednn" else _tensor_cores(kind == "tf32")
+    return _ONEDNN if kind == "onednn" else _tensor_cores(kind == "tf32")
 
 
-@contextmanager
-def _onednn() -> Iterator[None]:
-    with _matmul_settings_kept():
-        torch.set_float32_matmul_precision("medium")
-        yield
+class _OneDnn:
+    """The setting is the process's. Of trainers in several threads, the last one puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._undo = Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._undo.enter_context(_matmul_settings_kept())
+                torch.set_float32_matmul_precision("medium")
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._undo.close()
+
+
+_ONEDNN = _OneDnn()
 
 
 @contextmanager

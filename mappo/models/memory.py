@@ -9,6 +9,8 @@ from mappo.models.changes import is_built_in
 from mappo.models.fused.gru_scan import gru_scan
 from mappo.models.fused.lstm_scan import lstm_scan
 from mappo.models.replayable import replayable
+from mappo.models.scan import scan
+from mappo.system.torch_state import inside_func_transform
 
 FUSED = {nn.GRUCell: gru_scan, nn.LSTMCell: lstm_scan}
 
@@ -47,7 +49,7 @@ class Memory(nn.Module):
             with torch.autocast(x.device.type, enabled=False):
                 return self.forward(x.float(), memory, first, active)
         active = torch.ones_like(first) if active is None else active
-        fast = self.fused and _is_stock(self.cell)
+        fast = self.fused and _is_stock(self.cell) and not inside_func_transform()
         outputs, memory = (FUSED[type(self.cell)] if fast else scan)(
             self.cell,
             x.flatten(1, -2),
@@ -63,19 +65,3 @@ def _is_stock(cell: Any) -> bool:
     if type(cell) not in FUSED or not cell.bias or not is_built_in(cell):
         return False
     return str(type(cell).forward.__globals__["__name__"]).startswith("torch.")
-
-
-def scan(
-    cell: nn.Module, x: Tensor, memory: Tensor, first: Tensor, active: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The plain loop over `x [T, N, inputs]`: the outputs, and the memory `[N, width]` after it."""
-    outputs = []
-    for x_t, first_t, active_t in zip(x, first, active, strict=True):
-        memory = torch.where(first_t, 0.0, memory)
-        if isinstance(cell, nn.LSTMCell):
-            moved = torch.cat(cell(x_t, memory.chunk(2, -1)), -1)
-        else:
-            moved = cell(x_t, memory)
-        memory = torch.where(active_t, moved, memory)
-        outputs.append(memory.chunk(2, -1)[0] if isinstance(cell, nn.LSTMCell) else memory)
-    return torch.stack(outputs), memory

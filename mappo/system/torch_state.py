@@ -34,3 +34,8 @@ def products_keep_float32() -> bool:
     x = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
     with torch.autocast("cpu", enabled=False):
         return torch.equal(x @ torch.eye(256, dtype=x.dtype, device="cpu"), x)
+
+
+def inside_func_transform() -> bool:
+    """Under `torch.func.grad` or `vmap`, which cannot take a hand-written backward pass of ours."""
+    return torch._C._are_functorch_transforms_active()

@@ -57,12 +57,12 @@ def kernels_for(plan: Plan) -> Products:
 def rollout_threads(parts: RunParts, env: Any) -> int:
     """One for small steps with Python between them, where threads take longer to wake than to work.
 
-    A batched environment that is not ours may have its own use for them.
+    An environment of the user's in this process may have its own use for them.
     """
     plan = parts.plan
     if parts.device.type != "cpu" or plan.envs * plan.activation_bytes >= SMALL_STEP_BYTES:
         return plan.threads
-    if not parts.source.batched:
+    if plan.workers:
         return 1
     ours = is_replayable(type(env)) and hasattr(env, "repeats_after")
     return 1 if ours and not env.repeats_after(plan.length) else plan.threads
@@ -89,6 +89,7 @@ def collector_and_learner(
     threads = plan.threads if ranks.size == 1 else 1
     collector.replay = choose_replay(config, parts.networks, chunking, threads)
     teams = Teams(plan.spec, config.env.teams, device) if config.env.reward == "team" else None
+    plain_cpu = device.type == "cpu" and not (config.compile or config.cuda_graphs)
     return collector, Learner(
         parts.networks,
         config.ppo,
@@ -99,9 +100,7 @@ def collector_and_learner(
         ranks=ranks,
         terms=terms,
         kernels=collector.kernels,
-        pack=device.type == "cpu"
-        and config.replay != "off"
-        and not (config.compile or config.cuda_graphs),
+        pack=plain_cpu and config.replay != "off",
         replay=collector.replay,
     )
 

@@ -121,6 +121,16 @@ def test_the_users_setting_comes_back_after_onednn(setting):
     assert before.items() <= after.items()
 
 
+@pytest.mark.skipif(not HAS_NEW, reason="needs torch's fp32_precision")
+def test_of_two_trainers_that_overlap_the_last_puts_the_setting_back():
+    one, other = products("onednn"), products("onednn")
+    one.__enter__()
+    with other:
+        one.__exit__(None, None, None)
+        assert torch.get_float32_matmul_precision() == "medium"
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
 def test_none_leaves_everything_alone():
     before = readings()
     with products(None):

@@ -52,3 +52,21 @@ def test_first_forgets_and_an_idle_step_leaves_no_trace(kind):
     _, end = memory(x, torch.randn(1, memory.width), first, active)
     _, expected = memory(x[[2, 4, 5]], memory.initial(1), torch.zeros(3, 1, dtype=torch.bool))
     torch.testing.assert_close(end, expected)
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_a_fused_memory_has_second_derivatives_and_works_under_torch_func(kind):
+    torch.manual_seed(0)
+    memory, x = Memory(4, 4, kind), torch.randn(5, 3, 4, requires_grad=True)
+    first, found = torch.rand(5, 3) < 0.3, []
+
+    def twice(x):  # so that the second call's inputs depend on the weights
+        outputs, moved = memory(*memory(x, memory.initial(3), first), first)
+        return outputs.square().sum() + moved.sum()
+
+    for fused in (True, False):
+        memory.fused = fused
+        slopes = torch.autograd.grad(twice(x), [x, *memory.parameters()], create_graph=True)
+        penalty = sum(slope.square().sum() for slope in slopes)
+        found.append((torch.autograd.grad(penalty, memory.parameters()), torch.func.grad(twice)(x)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

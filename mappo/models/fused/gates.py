@@ -1,10 +1,14 @@
 """What the GRU's and the LSTM's fast paths share."""
 
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from mappo.errors import UsageError
 from mappo.models.replayable import replayable
+from mappo.models.scan import scan
 
 SHUT = 1e9  # added to the sum inside a gate, it makes the gate exactly 1, and its slope 0
 sigmoid_slope = torch.ops.aten.sigmoid_backward.grad_input  # (g, s) -> g s (1 - s)
@@ -18,6 +22,14 @@ def to_tanh(sigmoid: Tensor, minus_one: Tensor) -> Tensor:
 
 
 @replayable
-def first_order_only() -> None:
-    if torch.is_grad_enabled():
-        raise UsageError("The fused memory has no second derivative. Set replay=off to get one.")
+def plain_gradients(ctx: Any, inputs: Sequence[Tensor], *gradients: Tensor) -> tuple[Any, ...]:
+    """A fused scan's backward pass by way of the plain loop, for a second derivative.
+
+    `inputs` are the scan's tensors: x, the memory, `first`, `active` and the cell's parameters.
+    """
+    inputs = [x.view_as(x) for x in inputs]  # so that no gradient goes on through their history
+    cell = copy(ctx.cell)
+    cell._parameters = dict(zip(cell._parameters, inputs[4:], strict=True))
+    wanted = [x for x in inputs if x.requires_grad]
+    found = iter(torch.autograd.grad(scan(cell, *inputs[:4]), wanted, gradients, create_graph=True))
+    return None, *(next(found) if x.requires_grad else None for x in inputs)

@@ -1,4 +1,4 @@
-"""The fast path of `memory.scan` for a GRU: in place, with a hand-written backward pass.
+"""The fast path of `scan` for a GRU: in place, with a hand-written backward pass.
 
 With h the memory before a step, torch's GRU is
     r, z = sigmoid(W_rz x + U_rz h + b)      q = U_n h + b_hn
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mappo.models.fused.gates import SHUT, first_order_only, sigmoid_slope, tanh_slope, to_tanh
+from mappo.models.fused.gates import SHUT, plain_gradients, sigmoid_slope, tanh_slope, to_tanh
 from mappo.models.replayable import replayable
 
 
@@ -20,17 +20,14 @@ def gru_scan(
     cell: Any, x: Tensor, memory: Tensor, first: Tensor, active: Tensor
 ) -> tuple[Tensor, Tensor]:
     weights = (cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
-    outputs = _Scan.apply(x, memory, first, active, *weights)
-    return outputs, outputs[-1]
+    return _Scan.apply(cell, x, memory, first, active, *weights)
 
 
 @replayable
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, h: Tensor, first: Tensor, active: Tensor, *weights: Tensor
-    ) -> Tensor:
-        w, u, b_w, b_u = weights
+    def forward(ctx: Any, cell: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x, h, first, active, w, u, b_w, b_u = inputs
         steps, rows, size = len(x), *h.shape
         cut = 2 * size
         x = x.flatten(0, 1)
@@ -50,13 +47,16 @@ class _Scan(torch.autograd.Function):
             torch.addmm(b_n, h, u_n, out=q_t)
             to_tanh(n_t.addcmul_(r_t, q_t, value=2).sigmoid_(), minus_one)
             h = torch.lerp(n_t, h, z_t, out=after_t)
-        ctx.save_for_backward(x, w, u, keep, rz, q, n, before)
-        return after
+        ctx.cell = cell
+        ctx.save_for_backward(*inputs, keep, rz, q, n, before)
+        return after, h.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        first_order_only()
-        x, w, u, keep, rz, q, n, before = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor, last: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, keep, rz, q, n, before = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return plain_gradients(ctx, inputs, grad, last)
+        x, w, u = inputs[0].flatten(0, 1), *inputs[4:6]
         steps, rows, size = n.shape
         r, z = rz.split(size, -1)
         # The slope of h' by q and by the sums inside r, z and n, for all steps at once. In this
@@ -70,7 +70,7 @@ class _Scan(torch.autograd.Function):
 
         flat = slopes.view(steps, rows, 4 * size)
         u_qrz = u.roll(size, 0)
-        dh = n.new_zeros(rows, size)
+        dh = last.clone(memory_format=torch.contiguous_format)
         dh_wide = dh[:, None]
         per_step = zip(grad, slopes, flat[..., : 3 * size], z, keep, strict=True)
         for grad_t, slopes_t, to_u, z_t, keep_t in reversed(list(per_step)):
@@ -80,6 +80,6 @@ class _Scan(torch.autograd.Function):
 
         flat = flat.flatten(0, 1)
         to_u, to_w, sums = flat[:, : 3 * size], flat[:, size:], flat.sum(0)
-        dx = (to_w @ w).view(steps, rows, -1) if ctx.needs_input_grad[0] else None
+        dx = (to_w @ w).view(steps, rows, -1) if ctx.needs_input_grad[1] else None
         dw, du = (x.T @ to_w).T, (before.flatten(0, 1).T @ to_u).T.roll(-size, 0)
-        return dx, dh, None, None, dw, du, sums[size:], sums[: 3 * size].roll(-size, 0)
+        return None, dx, dh, None, None, dw, du, sums[size:], sums[: 3 * size].roll(-size, 0)

@@ -1,4 +1,4 @@
-"""The fast path of `memory.scan` for an LSTM: in place, with a hand-written backward pass.
+"""The fast path of `scan` for an LSTM: in place, with a hand-written backward pass.
 
 With h and c the memory before a step, torch's LSTM is
     i, f, o = sigmoid(W x + U h + b)      g = tanh(W_g x + U_g h + b_g)
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mappo.models.fused.gates import SHUT, first_order_only, sigmoid_slope, tanh_slope, to_tanh
+from mappo.models.fused.gates import SHUT, plain_gradients, sigmoid_slope, tanh_slope, to_tanh
 from mappo.models.replayable import replayable
 
 
@@ -19,18 +19,16 @@ from mappo.models.replayable import replayable
 def lstm_scan(
     cell: Any, x: Tensor, memory: Tensor, first: Tensor, active: Tensor
 ) -> tuple[Tensor, Tensor]:
-    weights = (cell.weight_ih, cell.weight_hh, cell.bias_ih + cell.bias_hh)
-    outputs, c = _Scan.apply(x, *memory.chunk(2, -1), first, active, *weights)
-    return outputs, torch.cat([outputs[-1], c], -1)
+    weights = (cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    return _Scan.apply(cell, x, memory, first, active, *weights)
 
 
 @replayable
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, h: Tensor, c: Tensor, first: Tensor, active: Tensor, *weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        w, u, b = weights
+    def forward(ctx: Any, cell: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x, memory, first, active, w, u, b_w, b_u = inputs
+        (h, c), b = memory.chunk(2, -1), b_w + b_u
         steps, rows, size = len(x), *h.shape
         x = x.flatten(0, 1)
         keep, idle = (~first).to(h.dtype), (~active).to(h.dtype)
@@ -50,13 +48,16 @@ class _Scan(torch.autograd.Function):
             c = (f * c).addcmul_(i, to_tanh(g, minus_one))
             to_tanh(torch.add(c, c, out=tanh_c[t]).sigmoid_(), minus_one)
             h = torch.mul(h, idle[t], out=after[t]).addcmul_(o, tanh_c[t])
-        ctx.save_for_backward(x, w, u, keep, idle, gates, h_before, c_before, tanh_c)
-        return after, c
+        ctx.cell = cell
+        ctx.save_for_backward(*inputs, keep, idle, gates, h_before, c_before, tanh_c)
+        return after, torch.cat([h, c], -1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, last_dc: Tensor) -> tuple[Tensor | None, ...]:
-        first_order_only()
-        x, w, u, keep, idle, gates, h_before, c_before, tanh_c = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor, last: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, keep, idle, gates, h_before, c_before, tanh_c = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return plain_gradients(ctx, inputs, grad, last)
+        x, w, u = inputs[0].flatten(0, 1), *inputs[4:6]
         steps, rows, size = tanh_c.shape
         i, f, g, o = gates.split(size, -1)
         # For all steps at once: the slope of c' by the sums inside i, f and g, and of h' by the
@@ -70,8 +71,7 @@ class _Scan(torch.autograd.Function):
         by_c = tanh_slope(o, tanh_c, grad_input=torch.empty_like(tanh_c))
 
         flat = slopes.flatten(2)
-        dh, dc = both = gates.new_zeros(2, rows, size)
-        dc.copy_(last_dc)
+        dh, dc = both = torch.stack(last.chunk(2, -1))
         for t in reversed(range(steps)):
             dc.addcmul_(dh.add_(grad[t]), by_c[t])
             slopes[t, :, :3].mul_(dc[:, None])  # slopes become gradients
@@ -81,6 +81,7 @@ class _Scan(torch.autograd.Function):
             both.mul_(keep[t])
 
         flat = flat.flatten(0, 1)
-        dx = (flat @ w).view(steps, rows, -1) if ctx.needs_input_grad[0] else None
+        dx = (flat @ w).view(steps, rows, -1) if ctx.needs_input_grad[1] else None
         dw, du = (x.T @ flat).T, flat.T @ h_before.flatten(0, 1)
-        return dx, dh, dc, None, None, dw, du, flat.sum(0)
+        db = flat.sum(0)
+        return None, dx, torch.cat([dh, dc], -1), None, None, dw, du, db, db

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mappo.models.replayable import replayable
+from mappo.system.torch_state import inside_func_transform
 
 POINTS = (1, 0, -1, 0.5, -0.5, 2, -2)  # with infinity, enough for a side of 8; more round too much
 MANY_CHANNELS = 16  # with fewer there is too little mixing to pay for the way to the points
@@ -55,7 +56,8 @@ class SmallConv2d(nn.Conv2d):
     def _suits(self, x: Tensor) -> bool:
         if not x.is_cpu or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
             return False
-        return len(x) >= FEWEST_MAPS and x.shape[2:] == self.sides and self.bias is not None
+        fits = len(x) >= FEWEST_MAPS and x.shape[2:] == self.sides and self.bias is not None
+        return fits and not inside_func_transform()
 
     def _by_patches(self, x: Tensor) -> Tensor:
         """`[filters, cells x maps]`."""
@@ -72,7 +74,7 @@ class SmallConv2d(nn.Conv2d):
         maps, channels, height, width = x.shape
         x = self.down @ x.permute(2, 3, 0, 1).reshape(height, -1)
         x = torch.bmm(self.across.expand(height, -1, -1), x.view(height, width, -1))
-        kernels = self.kernel_points @ self.weight.view(-1, self.kernel_points.shape[1]).T
+        kernels = self.kernel_points @ self.weight.reshape(-1, self.kernel_points.shape[1]).T
         points, filters = height * width, self.out_channels
         mixed = _Mix.apply(kernels.view(points, filters, -1), x.view(points, maps, channels))
         # The first point is 1, whose powers give the bias to every output alike.
