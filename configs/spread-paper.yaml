@@ -12,6 +12,7 @@ model:
   normalize_observations: false
   agent_id: false
   chunk: 10 # for model.memory=gru, the paper's recurrent variant
+  memory_span: 1
 critic: {input: observations}
 ppo:
   lr_kl: null

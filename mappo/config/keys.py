@@ -161,10 +161,13 @@ class ModelConfig(Section):
     freeze_statistics: Flag = key(False, "Keep the observation statistics as loaded or fitted")
     memory: Choice[Literal["none", "gru", "lstm"]] = key("none", "Memory of actor and critic")
     memory_size: Count = key(64, "Width of the memory")
+    memory_span: Count = key(
+        100, "Steps that its slowest units remember at first; 1 starts all gate biases at 0"
+    )
     chunk: Count = key(10, "Steps that a gradient flows back through a memory")
-    agent_id: Flag | Auto = key(
+    agent_id: Flag | Choice[Literal["auto", "digits"]] = key(
         "auto",
-        "Give the actor a one-hot of its slot; auto does for groups of 2 to 8 agents",
+        "Give the actor a one-hot of its slot, or of each digit of it; auto takes digits if many",
         MODEL | DERIVED,
     )
     previous_action: Flag = key(False, "Give the actor its previous action")

@@ -21,7 +21,9 @@ class Recurrence(nn.Module):
         super().__init__()
         self.memory, self.width = None, inputs
         if config.memory != "none":
-            self.memory = Memory(inputs, config.memory_size, config.memory, config.orthogonal)
+            self.memory = Memory(
+                inputs, config.memory_size, config.memory, config.orthogonal, config.memory_span
+            )
             self.width = config.memory_size
             self.norm = nn.LayerNorm(self.width) if config.layer_norm else nn.Identity()
 

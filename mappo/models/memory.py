@@ -1,5 +1,6 @@
 """A GRU or LSTM that runs over time and can start afresh inside a sequence."""
 
+from math import log
 from typing import Any
 
 import torch
@@ -21,9 +22,13 @@ class Memory(nn.Module):
 
     `kind` is `"gru"` or `"lstm"`. `inputs` and `size` are the widths of its input and its output.
     An LSTM's memory is its hidden and its cell state end to end, so it is twice as wide.
+    At first its units forget at many rates, the slowest in about `span` steps. Without
+    `orthogonal`, it has torch's own first weights and biases.
     """
 
-    def __init__(self, inputs: int, size: int, kind: str = "gru", orthogonal: bool = True) -> None:
+    def __init__(
+        self, inputs: int, size: int, kind: str = "gru", orthogonal: bool = True, span: int = 100
+    ) -> None:
         super().__init__()
         self.cell = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}[kind](inputs, size)
         self.size = size
@@ -32,6 +37,11 @@ class Memory(nn.Module):
         if orthogonal:
             for name, parameter in self.cell.named_parameters():
                 (nn.init.orthogonal_ if "weight" in name else nn.init.zeros_)(parameter)
+            # A unit whose gate has the bias log(n) keeps n / (n + 1) of its state at each step.
+            gates = self.cell.bias_hh.data.view(-1, size)
+            gates[1] = torch.linspace(0, log(span), size)
+            if kind == "lstm":  # as in a GRU, it takes in as much as it forgets
+                gates[0] -= gates[1]
 
     def initial(self, *axes: int) -> Tensor:
         """An empty memory with these leading axes, such as `B, A` for an actor."""

@@ -70,3 +70,14 @@ def test_a_fused_memory_has_second_derivatives_and_works_under_torch_func(kind):
         penalty = sum(slope.square().sum() for slope in slopes)
         found.append((torch.autograd.grad(penalty, memory.parameters()), torch.func.grad(twice)(x)))
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_a_new_memory_keeps_a_cue_for_tens_of_steps(kind):
+    def left_of_the_cue(**span):
+        torch.manual_seed(0)
+        memory, x = Memory(8, 32, kind, **span), torch.zeros(40, 1, 8)
+        x[0] = 1
+        outputs, _ = memory(x, memory.initial(1), torch.zeros(40, 1, dtype=torch.bool))
+        return outputs[-1].norm() / outputs[0].norm()
+
+    assert left_of_the_cue() > 0.01 > 10 * left_of_the_cue(span=1)
