@@ -27,4 +27,5 @@ ppo:
   entropy: 0.01
   value_clip: 0.2
   huber_delta: 10
+  balance_rewards: false
   max_grad_norm: 10

@@ -39,6 +39,16 @@ def gae(
 
 
 @replayable
+def lifted(advantages: Tensor, acting: Tensor, lift: Tensor, ranks: Ranks = ALONE) -> Tensor:
+    """Each slot's advantages times its `lift [A]`, but at most up to those of the loudest slot.
+
+    A callback may have added something to them that does not scale with the rewards.
+    """
+    loudness = ranks.sum(advantages.where(acting, 0).abs_().sum((0, 1)))
+    return advantages * torch.fmin(lift, loudness.amax() / loudness)
+
+
+@replayable
 def standardize(advantages: Tensor, acting: Tensor, ranks: Ranks = ALONE) -> Tensor:
     _, mean, variance = masked_moments(advantages.reshape(-1, 1), acting.flatten(), ranks)
     return (advantages - mean.float()) / spread(mean, variance, otherwise=inf)

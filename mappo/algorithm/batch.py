@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from mappo.algorithm.advantages import gae, standardize
+from mappo.algorithm.advantages import gae, lifted, standardize
 from mappo.algorithm.extras import Extras, head_reward
 from mappo.algorithm.rollout import Rollout
 from mappo.config.keys import PPOConfig
@@ -72,13 +72,36 @@ class Batch:
 
 
 @torch.no_grad()
+def measure_rewards(
+    rollout: Rollout, networks: Networks, configs: Configs, ranks: Ranks
+) -> Rollout:
+    """Update `networks.reward_sizes`. Where that changes the critic's units, its values follow."""
+    values, final_values = dict(rollout.values), dict(rollout.final_values)
+    for name in networks.value_moments:
+        group, normalizer = group_of(name), networks.value_moments[name]
+        config, known = configs[group], networks.reward_sizes[name]
+        if not config.normalize_values:
+            continue
+        live = rollout.inputs.groups[group].live
+        sizes = _reward(rollout, name).where(live, 0).abs_().flatten(0, 1)
+        largest, lift_before = ranks.max(sizes.amax(0)), known.lift.clone()
+        if config.balance_rewards:
+            known.balance(sizes, largest, ranks)
+        stale = known.judge((largest * known.lift).amax(), normalizer.scale[0], config.gamma)
+        normalizer.forget(stale)
+        # The errors of values in stale units would drown today's rewards.
+        factor = (lift_before / known.lift).masked_fill_(stale, 0)
+        values[name], final_values[name] = factor * values[name], factor * final_values[name]
+    return replace(rollout, values=values, final_values=final_values)
+
+
+@torch.no_grad()
 def estimate(rollout: Rollout, networks: Networks, configs: Configs) -> Estimates:
     found = Estimates(rollout, {}, {}, {})
     for name in networks.value_moments:
         group, normalizer = group_of(name), networks.value_moments[name]
-        config, outcome = configs[group], rollout.outcomes[group]
-        if name != group:
-            outcome = replace(outcome, reward=head_reward(rollout.extras, name))
+        config = configs[group]
+        outcome = replace(rollout.outcomes[group], reward=_reward(rollout, name))
         values, final_values = rollout.values[name], rollout.final_values[name]
         if config.normalize_values:
             # Until returns have shown a spread, values are of order 1 and would drown tiny rewards.
@@ -100,15 +123,17 @@ def make_batch(estimates: Estimates, networks: Networks, configs: Configs, ranks
     rollout, old_values, targets, actors = estimates.rollout, {}, {}, {}
     inputs = _without_unread_trees(rollout.inputs, networks)
     for name in networks.value_moments:
-        normalizer = networks.value_moments[name]
-        old_values[name] = normalizer(rollout.values[name][:-1])
+        normalizer, sizes = networks.value_moments[name], networks.reward_sizes[name]
+        old_values[name] = normalizer(sizes.lift * rollout.values[name][:-1])
+        target = sizes.lift * estimates.targets[name]
         if configs[group_of(name)].normalize_values:
-            normalizer.update(estimates.targets[name], inputs.groups[group_of(name)].live, ranks)
-        targets[name] = normalizer(estimates.targets[name])
+            normalizer.update(target, inputs.groups[group_of(name)].live & ~sizes.is_outlier, ranks)
+        targets[name] = normalizer(target)
 
     for name in networks.trained:
         group, advantage = inputs.groups[name], estimates.advantages[name]
         if configs[name].normalize_advantages:
+            advantage = lifted(advantage, group.acting, networks.reward_sizes[name].lift, ranks)
             advantage = standardize(advantage, group.acting, ranks)
         actors[name] = ActorBatch(
             replace(group, action=None),  # the actions are an input of the critic alone
@@ -131,6 +156,20 @@ def explained_variances(estimates: Estimates, ranks: Ranks) -> dict[str, Tensor]
         error, total = masked_moments(both, live.flatten(), ranks)[2]
         metrics[f"explained_variance/{name}"] = torch.where(total > 0, 1 - error / total, 0.0)
     return metrics
+
+
+def value_units(networks: Networks) -> dict[str, Tensor]:
+    metrics = {}
+    for name in networks.value_moments:
+        metrics[f"value_scale/{name}"] = networks.value_moments[name].scale[0]
+        metrics[f"reward_lift/{name}"] = networks.reward_sizes[name].lift.amax()
+    return metrics
+
+
+def _reward(rollout: Rollout, value_name: str) -> Tensor:
+    if value_name in rollout.outcomes:
+        return rollout.outcomes[value_name].reward
+    return head_reward(rollout.extras, value_name)
 
 
 def _without_unread_trees(inputs: CriticInputs, networks: Networks) -> CriticInputs:

@@ -16,6 +16,8 @@ from mappo.algorithm.batch import (
     estimate,
     explained_variances,
     make_batch,
+    measure_rewards,
+    value_units,
 )
 from mappo.algorithm.editing import edit_estimates
 from mappo.algorithm.execution import AS_WRITTEN, Replay
@@ -79,12 +81,14 @@ class Learner:
         networks, ranks = self.networks, self.ranks
         if self.teams:
             rollout = replace(rollout, outcomes=self.teams.share_rewards(rollout.outcomes))
+        rollout = measure_rewards(rollout, networks, self.configs, ranks)
         estimates = estimate(rollout, networks, self.configs)
         if edit:
             estimates = edit_estimates(estimates, edit)
         self.follow_models(rollout)
         metrics = explained_variances(estimates, ranks)
         batch = make_batch(estimates, networks, self.configs, ranks)
+        metrics |= value_units(networks)
         for name, copy in self.advantages.items():
             copy.copy_(batch.actors[name].advantage)
         thawed = {k: rows for k, rows in batch.actors.items() if not networks.players[k].frozen}

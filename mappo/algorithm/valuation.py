@@ -60,8 +60,8 @@ class Valuation:
         """Values in the units of the return, and the critic's memory after these steps."""
         with products(self._kernels):
             values, memory = self._critic(inputs, self.memory)
-        moments = self._networks.value_moments
-        return {name: moments[name].restore(values[name]) for name in moments}, memory
+        moments, sizes = self._networks.value_moments, self._networks.reward_sizes
+        return {k: moments[k].restore(values[k]).div_(sizes[k].lift) for k in moments}, memory
 
 
 def before_reset(step: TimeStep) -> View:

@@ -242,6 +242,9 @@ class PPOConfig(Section):
     huber_delta: Positive | None = key(10.0, "Huber value loss; null is half the squared error")
     normalize_values: Flag = key(True, "Standardise value targets by running statistics")
     normalize_advantages: Flag = key(True, "Standardise advantages over a group's acting rows")
+    balance_rewards: Flag = key(
+        True, "With normalize_values, lift an agent's rewards that are far below its group's"
+    )
     max_grad_norm: Positive | None = key(10.0, "Clip each network's gradient to this norm")
     adam_eps: Positive = key(1e-5, "Adam's epsilon")
     block_steps: Count | Auto = key(

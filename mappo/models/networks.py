@@ -19,9 +19,10 @@ from mappo.models.fused.small_conv import SmallConv2d
 from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
 from mappo.models.layers import ByGroup, DefaultEncoder, OwnEncoder
 from mappo.models.memory import Memory
-from mappo.models.moments import RunningMoments
 from mappo.models.players import GroupPolicy, Player, call_model, initial_memory
 from mappo.models.replayable import replayable
+from mappo.models.reward_sizes import RewardSizes
+from mappo.models.value_normalizer import ValueNormalizer
 from mappo.spec import EnvSpec, GroupSpec, View
 from mappo.system.ranks import Ranks
 from mappo.system.torch_state import products_keep_float32
@@ -93,7 +94,9 @@ class Networks(nn.Module):
         self.critic = self._build_critic(config, own)
         self.value_heads = ByGroup()  # further critics, which callbacks ask for
         # The critic works in standardised units; these turn its outputs into returns.
-        self.value_moments = ByGroup({name: RunningMoments(1) for name in self.trained})
+        self.value_moments, self.reward_sizes = ByGroup(), ByGroup()
+        for name in self.trained:
+            self._add_units(name)
         self.built_layers = layer_list(self)
         if own:
             self.expect_own_code()
@@ -114,8 +117,13 @@ class Networks(nn.Module):
         """One more critic, built like the first. Its values go by the names `GROUP/HEAD`."""
         self.value_heads[head] = self._build_critic(config, own.copies())
         for name in self.trained:
-            self.value_moments[f"{name}/{head}"] = RunningMoments(1)
+            self._add_units(f"{name}/{head}")
         self.built_layers = layer_list(self)
+
+    def _add_units(self, value_name: str) -> None:
+        slots = len(self.players[group_of(value_name)].group.agents)
+        self.value_moments[value_name] = ValueNormalizer()
+        self.reward_sizes[value_name] = RewardSizes(slots)
 
     @property
     def critics(self) -> list[nn.Module]:

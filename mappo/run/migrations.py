@@ -57,6 +57,13 @@ def with_step_counts(
     return {**saved, **added}
 
 
+def with_reward_sizes(
+    saved: Mapping[str, "Tensor"], live: Mapping[str, "Tensor"]
+) -> Mapping[str, "Tensor"]:
+    """Formats 1 to 3 did not measure the sizes of rewards, so that starts with the resume."""
+    return {**{k: x for k, x in live.items() if k.startswith("networks/reward_sizes.")}, **saved}
+
+
 def with_slot_names(config: Config) -> Config:
     """Formats 1 and 2 named the slots of `env.capacity` with `_` in the place of vowel signs."""
 

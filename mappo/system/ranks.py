@@ -43,10 +43,17 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add `tensor` up over the ranks, in place. Send sums and counts, never means."""
+        return self._reduce(tensor, "SUM")
+
+    def max(self, tensor: Tensor) -> Tensor:
+        """Make each entry of `tensor` the largest that it is on any rank."""
+        return self._reduce(tensor, "MAX")
+
+    def _reduce(self, tensor: Tensor, how: str) -> Tensor:
         if self.size > 1:
             total = _sendable(tensor)
             with self._contact():
-                dist.all_reduce(total)
+                dist.all_reduce(total, getattr(dist.ReduceOp, how))
             if total is not tensor:
                 tensor.copy_(total)
         return tensor

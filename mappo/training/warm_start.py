@@ -187,6 +187,10 @@ def _take_critics(networks: Networks, saved: Tensors, source: str) -> list[str]:
         if not mismatch(mine, theirs):
             copy_into(mine, theirs)
             _take_fixed_statistics(networks, saved)
+            for name in values:  # which a team of another size measures anew
+                _take_if_it_fits(
+                    networks.reward_sizes[name], _under(f"reward_sizes.{name}.", saved)
+                )
         else:
             what = f"value head {head!r}" if head else "critic"
             notes.append(f"{source} has no {what} that fits this run, so the {what} starts afresh.")
@@ -196,9 +200,13 @@ def _take_critics(networks: Networks, saved: Tensors, source: str) -> list[str]:
 def _take_fixed_statistics(networks: Networks, saved: Tensors) -> None:
     """The critic reads a fixed group's observations through a normaliser too."""
     for name in networks.players.keys() - networks.trained:
-        live = networks.players[name].featurizer.state_dict()
-        if not mismatch(live, theirs := _under(f"players.{name}.{STATISTICS}", saved)):
-            copy_into(live, theirs)
+        theirs = _under(f"players.{name}.{STATISTICS}", saved)
+        _take_if_it_fits(networks.players[name].featurizer, theirs)
+
+
+def _take_if_it_fits(module: nn.Module, saved: Tensors) -> None:
+    if not mismatch(live := module.state_dict(), saved):
+        copy_into(live, saved)
 
 
 def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
