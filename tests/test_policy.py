@@ -222,15 +222,23 @@ def test_sampling_is_repeatable_by_seed():
     assert draws[0] == draws[1] != draws[2]
 
 
-def test_more_agents_of_a_known_kind_play_unless_the_policy_tells_them_apart():
+def test_more_agents_of_a_known_kind_play():
     policy = lively_policy(PAIR)
     seen = {f"a_{i}": SEEN / (i + 1) for i in (4, 1, 3, 2, 7)}
     for agent, action in policy.act(seen).items():
         np.testing.assert_allclose(action, policy.act({"a_0": seen[agent]})["a_0"], atol=1e-5)
     with pytest.raises(UsageError, match="No actor for agent 'b_0'"):
         policy.act({"b_0": SEEN})
-    with pytest.raises(UsageError, match=r"model\.agent_id=false"):
-        lively_policy(PAIR, agent_id=True).act(seen)
+
+
+def test_a_newcomer_borrows_the_same_id_whoever_else_is_given():
+    policy = lively_policy(PAIR, agent_id=True)
+    even, odd = policy.act({"a_0": SEEN, "a_1": SEEN}).values()
+    assert not np.allclose(even, odd, atol=1e-3)
+    for team in ([4, 1, 3, 2, 7], [7], [6, 0], [3, 1]):
+        played = policy.act({f"a_{i}": SEEN for i in team})
+        for i in team:
+            np.testing.assert_allclose(played[f"a_{i}"], odd if i % 2 else even, atol=1e-5)
 
 
 def test_the_previous_reward_is_asked_for_and_used():

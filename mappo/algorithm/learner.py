@@ -27,6 +27,7 @@ from mappo.algorithm.minibatches import Block, Chunking, deal_epochs
 from mappo.algorithm.passes import LOG_RATIO_LIMIT, ActorLearner, CallbackLearner, CriticLearner
 from mappo.algorithm.precision import Products, products
 from mappo.algorithm.rollout import Rollout
+from mappo.algorithm.rows import Rows
 from mappo.algorithm.schedules import Rates
 from mappo.algorithm.teams import Teams
 from mappo.config.keys import PPOConfig
@@ -120,7 +121,7 @@ class Learner:
         metrics: dict[str, Tensor] = {}
 
         with self.replay.jobs(backward.values()) as jobs:
-            rows = {net: net.rows(batch, self.chunking, jobs.shares, self.pack) for net in learners}
+            rows = {net: self._rows(net, batch, jobs.shares) for net in learners}
             chunkings = {net: x.chunking for net, x in rows.items()}
             epochs = deal_epochs(chunkings, self.config.epochs, self.generator, jobs.shares)
             for epoch, minibatches in enumerate(epochs, 1):
@@ -221,12 +222,15 @@ class Learner:
         with self.replay.jobs(measure.values()) as jobs:
             calls = []
             for actor in actors:
-                rows = actor.rows(batch, self.chunking, jobs.shares, self.pack)
+                rows = self._rows(actor, batch, jobs.shares)
                 for minibatch in rows.chunking.in_order(self.generator.device, jobs.shares):
                     calls += [
                         partial(measure[actor], rows.batch, x) for x in rows.blocks(minibatch)
                     ]
             return means(jobs.run(calls), self.ranks)
+
+    def _rows(self, net: ActorLearner | CriticLearner, batch: Batch, shares: int) -> Rows:
+        return net.rows(batch, self.chunking, shares, self.pack, self.ranks)
 
     def _blocks_in_order(self) -> list[Block]:
         minibatches = self.chunking.in_order(self.generator.device)

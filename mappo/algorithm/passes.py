@@ -24,6 +24,7 @@ from mappo.models.networks import Networks, group_of
 from mappo.models.parts import PartByPart
 from mappo.models.players import Decisions, GroupPolicy
 from mappo.models.replayable import replayable
+from mappo.system.ranks import Ranks
 from mappo.trees import Tree, tree_map
 
 LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
@@ -161,11 +162,11 @@ class ActorLearner:
             metrics[f"lr_share/{self.group}"] = self.lr_share
         return metrics
 
-    def rows(self, batch: Batch, chunking: Chunking, shares: int, pack: bool) -> Rows:
-        has_terms = bool(self.own_policy_loss or self.terms)
-        return actor_rows(
-            self.model, batch.actors[self.group], chunking, shares, pack and not has_terms
-        )
+    def rows(self, batch: Batch, chunking: Chunking, shares: int, pack: bool, ranks: Ranks) -> Rows:
+        own = batch.actors[self.group]
+        if self.own_policy_loss or self.terms:  # which get whole teams
+            return Rows(own, chunking)
+        return actor_rows(self.model, own, chunking, shares, pack=pack, ranks=ranks)
 
     def lr(self, rates: Rates) -> Tensor | float:
         return rates.of(self.group).lr * self.lr_share
@@ -241,7 +242,7 @@ class CriticLearner:
             totals.append(loss.flatten().dot(weight))
         return sum(totals[1:], totals[0]), sum(counts[1:], counts[0]), sums
 
-    def rows(self, batch: Batch, chunking: Chunking, shares: int, pack: bool) -> Rows:
+    def rows(self, batch: Batch, chunking: Chunking, shares: int, pack: bool, ranks: Ranks) -> Rows:
         """It never splits a team, since each value may depend on every agent."""
         return Rows(batch.critic, chunking)
 

@@ -8,6 +8,7 @@ from mappo.algorithm.minibatches import Chunking, Minibatch, agents_apart
 from mappo.algorithm.packing import Packing, packing_that_pays
 from mappo.models.changes import is_built_in
 from mappo.models.players import GroupPolicy, communicates
+from mappo.system.ranks import ALONE, Ranks
 
 LARGE_TEAM = 100  # agents in one group
 
@@ -23,31 +24,41 @@ class Rows:
 
 
 def actor_rows(
-    policy: GroupPolicy, batch: ActorBatch, chunking: Chunking, shares: int, pack: bool
+    policy: GroupPolicy,
+    batch: ActorBatch,
+    chunking: Chunking,
+    shares: int,
+    *,
+    pack: bool,  # whether it may leave out the agents that do not act
+    ranks: Ranks,
 ) -> Rows:
-    """`pack` allows leaving out the agents that do not act."""
-    if learns_by_agent(policy):
-        batch, chunking = _apart(batch), chunking.by_agent(len(policy.group.agents))
+    if learns_by_agent(policy, ranks):
+        batch, chunking = _apart(policy, batch), chunking.by_agent(len(policy.group.agents))
         packing = packing_that_pays(chunking, batch.inputs.acting, shares) if pack else None
         return Rows(batch, chunking, packing)
-    alone = all(map(is_built_in, policy.modules())) and not communicates(policy.actor)
-    if pack and alone and (packing := packing_that_pays(chunking, batch.inputs.acting, shares)):
-        return Rows(
-            _apart(replace(batch, inputs=policy.with_agent_id(batch.inputs))), chunking, packing
-        )
+    may_pack = pack and not _needs_whole_teams(policy)
+    if may_pack and (packing := packing_that_pays(chunking, batch.inputs.acting, shares)):
+        return Rows(_apart(policy, batch), chunking, packing)
     return Rows(batch, chunking)
 
 
-def learns_by_agent(policy: GroupPolicy) -> bool:
-    """Whether its minibatches split the team.
+def learns_by_agent(policy: GroupPolicy, ranks: Ranks = ALONE) -> bool:
+    """Whether its minibatches split the team. All ranks agree, as they must take the same steps.
 
     A large team's rollout has few chunks, and a minibatch of one or two would see little of it.
-    Messages, an agent's id and the user's code all need each agent in its slot.
+    One-hot ids rule it out, since a copy of them for every row would grow as the team's square.
     """
-    needs_slots = policy.own_code or policy.agent_id or communicates(policy.actor)
-    return len(policy.group.agents) >= LARGE_TEAM and not needs_slots
+    if len(policy.group.agents) < LARGE_TEAM or policy.config.agent_id is True:
+        return False
+    return not ranks.any([_needs_whole_teams(policy)])[0]
 
 
-def _apart(batch: ActorBatch) -> ActorBatch:
-    apart = agents_apart(replace(batch, old_log_std=None))  # which has no agents
+def _needs_whole_teams(policy: GroupPolicy) -> bool:
+    """Messages and the user's code need each agent in its slot."""
+    return communicates(policy.actor) or not all(map(is_built_in, policy.modules()))
+
+
+def _apart(policy: GroupPolicy, batch: ActorBatch) -> ActorBatch:
+    inputs = policy.with_agent_id(batch.inputs)  # while each agent is still in its slot
+    apart = agents_apart(replace(batch, inputs=inputs, old_log_std=None))  # which has no agents
     return replace(apart, old_log_std=batch.old_log_std)

@@ -7,7 +7,7 @@ from gymnasium import Space
 
 from mappo.algorithm.cpu_kernels import default_library
 from mappo.config import Config
-from mappo.config.keys import is_frozen, own_keys
+from mappo.config.keys import for_group, is_frozen, own_keys
 from mappo.errors import listing
 from mappo.padding import Padded, PaddedGraph
 from mappo.replay.choice import describe
@@ -32,7 +32,8 @@ def overview(parts: RunParts) -> list[tuple[str, str]]:
         fixed = f", fixed as {config.fixed[name]}" if name in config.fixed else ""
         rows.append((f"group {name}", listing(group.agents) + fixed))
         if getattr(parts.networks.players[name], "agent_id", False):
-            rows.append(("", "told apart by model.agent_id, so the policy plays for no others"))
+            kind = str(for_group(config, name).model.agent_id).lower()
+            rows.append(("", f"told apart by model.agent_id={kind}"))
         rows += [("", f"with {text}")] if (text := own_keys_text(config, name)) else []
         rows += [("", text) for text in list_texts(group.observation_space)]
     if len(plan.spec.groups) > 8:

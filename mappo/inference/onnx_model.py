@@ -62,12 +62,14 @@ class ExportedActor(nn.Module):
         self.single_agents = _acts_alone(policy)
         self._takes_first = not isinstance(policy.actor, Actor)  # which may read it for anything
         self._fresh = policy.initial_state(1)
-        self._takes_agent = self.single_agents and policy.agent_id
+        self._takes_agent = self.single_agents and policy.agent_id and _reads_id(policy)
         if self.single_agents:
             self._fresh = tree_map(lambda x: x[:, :1], self._fresh)
         if self._takes_agent:
             told = _ChoosesToldItsAgent if chooses_parts(policy.actor) else _ToldItsAgent
-            policy.actor, policy.agent_id = told(policy.actor), False
+            policy.actor = told(policy.actor)
+        if self.single_agents:
+            policy.agent_id = False
         policy.reads_tree = False  # every row is observed, so none needs blanking
 
         self._normals = NORMALS if chooses_parts(policy.actor) else 1  # for each number of a Box
@@ -100,8 +102,7 @@ class ExportedActor(nn.Module):
 
         memory = tree_map(afresh, self._fresh.memory, given["memory"])
         if self._takes_agent:
-            one_hot = given["agent"][..., None] == torch.arange(len(self.group.agents))
-            memory = {"agent_id": one_hot.float(), "memory": memory}
+            memory = {"agent_id": self.policy.ids[given["agent"]], "memory": memory}
         choice, distribution = self.policy.step_with_distribution(
             Slots.everyone(given["observation"], first, given["action_mask"]),
             ActorState(memory, given["previous_action"], given["previous_reward"]),
@@ -169,6 +170,25 @@ class _ChoosesToldItsAgent(_ToldItsAgent):
 
 
 @torch.no_grad()
+def _reads_id(policy: GroupPolicy) -> bool:
+    """An actor of the user's gets ids that it may never look at, and then needs no such input."""
+    if isinstance(policy.actor, Actor):
+        return True
+    axes, rng = (2, len(policy.group.agents)), np.random.default_rng(0)
+    slots = _random_slots(policy, axes, rng, first=True)
+    inputs = policy.step(slots, policy.initial_state(axes[0]), None).inputs
+
+    def results(inputs: Inputs) -> list[Tensor]:
+        outputs, memory = call_model(policy.actor, inputs, policy.initial_state(axes[0]).memory)
+        return [x for _, x in tree_items((policy.comparable(outputs, inputs), memory))]
+
+    try:
+        return not all(map(torch.equal, results(inputs), results(policy.with_agent_id(inputs))))
+    except Exception:  # whatever a model raises when its ids are None
+        return True
+
+
+@torch.no_grad()
 def _acts_alone(policy: GroupPolicy) -> bool:
     """Whether the actor gives each agent, on a row of its own, what it gives it in its group."""
     if communicates(policy.actor):
@@ -180,12 +200,7 @@ def _acts_alone(policy: GroupPolicy) -> bool:
     axes, rng = (2, len(policy.group.agents)), np.random.default_rng(0)
     fresh = state = policy.initial_state(axes[0])
     for first in (True, False):
-        observation = random_tree(policy.group.observation_space, axes, rng)
-        mask = torch.ones(*axes, policy.codec.logits, dtype=torch.bool)
-        slots = Slots.everyone(
-            observation, torch.full(axes, first), mask if policy.group.masked else None
-        )
-        choice = policy.step(slots, state, None)
+        choice = policy.step(_random_slots(policy, axes, rng, first), state, None)
         state = choice.state
 
     inputs, memory = policy.with_agent_id(choice.inputs), state.memory
@@ -200,6 +215,14 @@ def _acts_alone(policy: GroupPolicy) -> bool:
         return False
     starts_alike = all((x == x[:, :1]).all() for _, x in tree_items(fresh))
     return starts_alike and bool(error <= 1e-4 * together.abs().max())
+
+
+def _random_slots(
+    policy: GroupPolicy, axes: tuple[int, int], rng: np.random.Generator, first: bool
+) -> Slots:
+    observation = random_tree(policy.group.observation_space, axes, rng)
+    mask = torch.ones(*axes, policy.codec.logits, dtype=torch.bool) if policy.group.masked else None
+    return Slots.everyone(observation, torch.full(axes, first), mask)
 
 
 def _ports(tensors: dict[str, Any]) -> list[Port]:

@@ -42,12 +42,12 @@ class Recurrence(nn.Module):
 @replayable
 class Actor(nn.Module):
     def __init__(
-        self, spec: ActorSpec, config: ModelConfig, agent_id: bool, make_encoder: MakeEncoder
+        self, spec: ActorSpec, config: ModelConfig, id_width: int, make_encoder: MakeEncoder
     ) -> None:
         super().__init__()
         self.slots = len(spec.agents)
         self.encoder = make_encoder(
-            agent_id * self.slots + config.previous_action * spec.outputs + config.previous_reward
+            id_width + config.previous_action * spec.outputs + config.previous_reward
         )
         self.recurrence = Recurrence(self.encoder.width, config)
         self.head = initialized(Head(self.recurrence.width, spec.outputs), config, config.head_gain)

@@ -67,7 +67,7 @@ class Inputs:
     action_mask: Tensor | None = None
     """`[T, B, A, choices]`: the legal choices. It is applied to your outputs for you."""
     agent_id: Tensor | None = None
-    """`[T, B, A, A]`: a one-hot of the agent's slot. Actors get it with `model.agent_id`."""
+    """`[T, B, A, A]`: a one-hot of the slot, with `model.agent_id`. Its `digits` are narrower."""
     previous_action: Tensor | None = None
     """`[T, B, A, outputs]`: the agent's last action, with `model.previous_action`."""
     previous_reward: Tensor | None = None

@@ -237,13 +237,12 @@ def build_policy(group: GroupSpec, config: ModelConfig, own: OwnModels) -> Group
     def make_actor(player: GroupPolicy) -> nn.Module:
         if own.actor is not None:
             return _build(own.actor, player.spec, "actor")
+        id_width = player.ids.shape[1]
         return Actor(
-            player.spec, config, player.agent_id, lambda extra: _encoder(player, extra, config, own)
+            player.spec, config, id_width, lambda extra: _encoder(player, extra, config, own)
         )
 
-    policy = GroupPolicy(
-        group, config, config.agent_id is True and len(group.agents) > 1, make_actor
-    )
+    policy = GroupPolicy(group, config, make_actor)
     policy.featurizer.frozen = config.freeze_statistics
     if own:
         policy.reads_tree = policy.own_code = True

@@ -13,6 +13,7 @@ from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError
 from mappo.models.action_distribution import ActionDistribution, in_space
 from mappo.models.actions import ActionCodec
+from mappo.models.agent_ids import id_table
 from mappo.models.changes import layer_list
 from mappo.models.distribution import ILLEGAL, Action, Distribution, Noise
 from mappo.models.features import Featurizer
@@ -152,16 +153,17 @@ class GroupPolicy(Player):
 
     # Whether it has left the training, whose features were then made with other statistics.
     stands_alone = False
+    ids: Tensor  # [A, width]
 
     def __init__(
         self,
         group: GroupSpec,
         config: ModelConfig,
-        agent_id: bool,
         make_actor: Callable[["GroupPolicy"], nn.Module],
     ) -> None:
         super().__init__(group, config.normalize_observations)
-        self.config, self.agent_id = config, agent_id
+        self.register_buffer("ids", id_table(len(group.agents), config.agent_id), persistent=False)
+        self.config, self.agent_id = config, self.ids.shape[1] > 0
         self.autocast = False  # to bfloat16 while training, never once deployed
         self.actor = make_actor(self)
         low, high = LOG_STD_RANGE
@@ -182,8 +184,10 @@ class GroupPolicy(Player):
     def with_agent_id(self, inputs: Inputs) -> Inputs:
         if not self.agent_id or inputs.agent_id is not None:
             return inputs
-        one_hot = torch.eye(len(self.group.agents), device=inputs.first.device)
-        return replace(inputs, agent_id=one_hot.expand(*inputs.first.shape, -1))
+        ids, slots = self.ids, inputs.first.shape[2]
+        if slots > len(ids):  # a larger team that exchanges messages takes the ids in turn
+            ids = ids[torch.arange(slots, device=ids.device) % len(ids)]
+        return replace(inputs, agent_id=ids.expand(*inputs.first.shape, -1))
 
     def forward(
         self, inputs: Inputs, memory: Tree, own_inputs: bool = False

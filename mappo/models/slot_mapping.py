@@ -1,13 +1,16 @@
 """A trained policy playing for other agents than its own: fewer of them, or more."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from zlib import crc32
 
 import torch
 from torch import Tensor
 
-from mappo.errors import UsageError, listing
+from mappo.errors import UsageError
 from mappo.models.action_distribution import ActionDistribution
 from mappo.models.players import ActorState, GroupPolicy, PolicyStep, communicates
 from mappo.spec import AgentID, Slots
@@ -17,20 +20,19 @@ from mappo.trees import tree_map
 class SlotMapping:
     """Its own agents keep their slots. Others take free ones, in as many rows as that needs.
 
+    With ids, a newcomer borrows that of a trained agent, by counting on through the group.
     Agents that exchange messages all go into one row, however long that makes it.
     """
 
     def __init__(self, policy: GroupPolicy, agents: Sequence[AgentID]) -> None:
         self.policy, self.width = policy, len(policy.group.agents)
         own = {str(agent): slot for slot, agent in enumerate(policy.group.agents)}
-        if (strangers := [a for a in agents if str(a) not in own]) and policy.agent_id:
-            raise UsageError(
-                f"The policy tells its agents apart, and knows {listing(policy.group.agents)} but "
-                f"not {listing(strangers)}. For any agents, train with model.agent_id=false."
-            )
-        taken = {own[str(agent)] for agent in agents if str(agent) in own}
-        free = (place for place in range(len(agents) + self.width) if place not in taken)
-        places = [own[str(agent)] if str(agent) in own else next(free) for agent in agents]
+        if policy.agent_id and not communicates(policy.actor):
+            places = _places_by_id(agents, own)
+        else:
+            taken = {own[str(agent)] for agent in agents if str(agent) in own}
+            free = (place for place in range(len(agents) + self.width) if place not in taken)
+            places = [own[str(agent)] if str(agent) in own else next(free) for agent in agents]
         if max(places) >= self.width and communicates(policy.actor):
             self.width = max(places) + 1
         self.rows = max(places) // self.width + 1
@@ -91,3 +93,18 @@ class SlotMapping:
             return x
         slots = self._slots.to(x.device)  # an action can be on the CPU: see `move_policy`
         return x.reshape(-1, self.rows * self.width, *x.shape[2:]).index_select(1, slots)
+
+
+def _places_by_id(agents: Sequence[AgentID], own: dict[str, int]) -> list[int]:
+    """A newcomer's slot depends on its name alone, so its id is the same whoever else is given."""
+    start, rows, places = _number(next(iter(own))), Counter[int](), []
+    for name in map(str, agents):
+        slot = own[name] if name in own else (_number(name) - start) % len(own)
+        places.append(rows[slot] * len(own) + slot)
+        rows[slot] += 1
+    return places
+
+
+def _number(name: str) -> int:
+    numbers = re.findall(r"\d+", name)
+    return int(numbers[-1]) if numbers else crc32(name.encode())

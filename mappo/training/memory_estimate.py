@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from mappo.algorithm.collector import Collector
 from mappo.algorithm.minibatches import Chunking
+from mappo.algorithm.rows import learns_by_agent
 from mappo.config import Config
 from mappo.config.keys import for_group, keeps_outputs
 from mappo.errors import UsageError
@@ -115,6 +116,8 @@ def measure(networks: Networks, config: Config, own: OwnModels) -> Sizes:
         pairs = zip(_kept_by_each(networks, few), _kept_by_each(networks, more), strict=True)
         activations = [max(0, large - small) // 2 for small, large in pairs]
         step, memory = _row_bytes(networks, few, keeps_outputs(config))
+    # Where minibatches split a team, each row takes a copy of its agent's id along.
+    step += sum(actor.ids.nbytes for actor in models[:-1] if learns_by_agent(actor))
     sizes = tuple(map(_network_size, models, activations))
     return Sizes(step + memory // config.model.chunk, memory, sizes, bool(own))
 

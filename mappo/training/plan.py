@@ -27,6 +27,8 @@ from mappo.system.ranks import Ranks
 from mappo.training.memory_estimate import Footprint, Sizes, estimate, require_room
 
 FEW_AGENTS = 8  # up to here each slot may have weights of its own
+WIDEST_ID = 32  # slots up to which an id is a one-hot, whose cost grows as their square
+WIDEST_OWN_ID = 1024  # the same for an actor of the user's, which pays only if it reads them
 AUTO_AGENT_STEPS = 1 << 16  # that are enough for an update
 AUTO_BYTES = 1 << 30  # per rollout
 FIRST_RETURN_STEPS, FEWEST_ENVS = 8192, 8  # for long episodes, so that the first ones end soon
@@ -263,18 +265,19 @@ def _agent_id(
     key: str, asked: bool | str, groups: list[GroupSpec], own_actor: bool
 ) -> dict[str, tuple[Any, str]]:
     anonymous = any(group.anonymous for group in groups)
-    if asked is True and anonymous:
+    if asked in (True, "digits") and anonymous:
         raise UsageError(f"{key} needs known agents, and these take any free slot. Drop it.")
     if asked != "auto":
         return {}
     if not groups:
         return {key: (False, "each group has a value of its own")}
+    if anonymous:
+        return {key: (False, "agents take any free slot")}
     largest = max(len(group.agents) for group in groups)
-    wanted = 1 < largest <= FEW_AGENTS and not anonymous and not own_actor
     why = f"the largest group has {largest} slot{'s' if largest > 1 else ''}"
-    if anonymous or own_actor:
-        why = "agents take any free slot" if anonymous else "the actor is your own"
-    return {key: (wanted, why)}
+    if largest > (WIDEST_OWN_ID if own_actor else WIDEST_ID):
+        return {key: ("digits", why)}
+    return {key: (largest > 1, why)}
 
 
 def _rollout_size(

@@ -11,6 +11,7 @@ from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError
 from mappo.groups import difference
 from mappo.models.actor import Actor
+from mappo.models.agent_ids import id_table
 from mappo.models.layers import DefaultEncoder
 from mappo.models.networks import Networks
 from mappo.models.players import GroupPolicy
@@ -129,29 +130,31 @@ def _take_actor(
 def _with_these_agents(
     model: GroupPolicy, saved: Tensors, old: GroupSpec, config: ModelConfig
 ) -> dict[str, Tensor]:
-    """The layer that reads `agent_id`, with a column for each agent that the group has now.
+    """The layer that reads `agent_id`, for the agents and the kind of id that the group has now.
 
-    A known agent keeps its column, and a new one gets the mean of the old ones. Where there are no
-    ids any more, the agents' mean column goes into the bias.
+    A known agent's id adds to that layer what it did, as nearly as digits allow, and a new agent's
+    adds the mean of those. Where there are no ids any more, the agents' mean goes into the bias.
     """
-    before = len(old.agents) if config.agent_id is True and len(old.agents) > 1 else 0
-    now = len(model.group.agents) * model.agent_id
+    before, now = id_table(len(old.agents), config.agent_id), model.ids.cpu()
     linear = [k for k, x in model.actor.named_modules() if isinstance(x, nn.Linear)]
     layer = next((f"actor.{k}." for k in linear if k in ("encoder.mlp.0", "encoder.mix.0")), "")
-    if before == now or layer + "weight" not in saved or layer + "bias" not in saved:
+    if torch.equal(before, now) or layer + "weight" not in saved or layer + "bias" not in saved:
         return {}
     weight, bias = saved[layer + "weight"], saved[layer + "bias"]
     after = config.previous_action * model.spec.outputs + config.previous_reward
-    if (start := weight.shape[1] - before - after) < 0:
+    if (start := weight.shape[1] - before.shape[1] - after) < 0:
         return {}
-    seen, ids, previous = weight.split([start, before, after], 1)
-    columns = dict(zip(map(str, old.agents), ids.T, strict=False))
-    mean = ids.mean(1) if before else torch.zeros_like(bias)
-    ids = torch.stack([columns.get(str(agent), mean) for agent in model.group.agents], 1)
-    return {
-        layer + "weight": torch.cat([seen, ids[:, :now], previous], 1),
-        layer + "bias": bias if now else bias + ids.mean(1),
-    }
+    seen, columns, previous = weight.split([start, before.shape[1], after], 1)
+    added = before @ columns.T  # [old agents, the layer's width]
+    known, mean = dict(zip(map(str, old.agents), added, strict=True)), added.mean(0)
+    added = torch.stack([known.get(str(agent), mean) for agent in model.group.agents])
+    if not model.agent_id:
+        weight, bias = torch.cat([seen, previous], 1), bias + added.mean(0)
+        return {layer + "weight": weight, layer + "bias": bias}
+    if model.config.agent_id == "digits":
+        care = torch.tensor([[1.0 if str(x) in known else 0.01] for x in model.group.agents])
+        added = torch.linalg.pinv(care * now) @ (care * added)  # least squares, known agents first
+    return {layer + "weight": torch.cat([seen, added.T, previous], 1)}
 
 
 def _cure(model: GroupPolicy, old: GroupSpec, config: ModelConfig) -> str:
@@ -171,7 +174,7 @@ def _cure(model: GroupPolicy, old: GroupSpec, config: ModelConfig) -> str:
                     f"The size of {name} is {widths[0]} there and {widths[1]} here. Use the same "
                     "spaces, or a model of your own whose weights do not depend on that size."
                 )
-    if config.agent_id is True or model.agent_id:
+    if config.agent_id in (True, "digits") or model.agent_id:
         return "This model cannot change its agent ids. Train both runs with model.agent_id=false."
     return "Use the same models and model keys as that run."
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from mappo.algorithm import rows
 from mappo.algorithm.minibatches import Chunking, agents_apart
+from mappo.system.ranks import Ranks
 from tests.support.small_tasks import Churn, Match
 from tests.support.trainers import FROZEN, small_trainer
 from tests.support.updates import Passes, final, run, weights
@@ -31,7 +32,7 @@ def gradients(monkeypatch, keys, large_team):
     [
         {"critic.pool": "attention", "critic.actions": True, "model.previous_action": True},
         {"model.memory": "gru", "ppo.kl_penalty": 0.2, "ppo.magnet": 0.1},
-        {"model.memory": "lstm", "critic.input": "local"},
+        {"model.memory": "lstm", "critic.input": "local", "model.agent_id": "digits"},
     ],
     ids=min,
 )
@@ -89,8 +90,8 @@ class Gossip(nn.Module):
 
 @pytest.mark.parametrize(
     ("keys", "code"),
-    [({}, {"actor": Gossip}), ({"model.agent_id": True}, {})],
-    ids=["messages", "ids"],
+    [({}, {"actor": Gossip}), ({"model.agent_id": True}, {}), ({}, {})],
+    ids=["messages", "one-hots", "digits"],
 )
 def test_an_actor_that_needs_its_slots_is_updated_on_what_it_saw(keys, code):
     trainer = small_trainer(Match, CROWD, FROZEN, keys, "model.head_gain=1", **code)
@@ -101,3 +102,23 @@ def test_a_loss_term_gets_whole_teams():
     seen = Passes()
     run(small_trainer(Match, CROWD, callbacks=[seen]), 1)
     assert {batch.advantage.shape[2] for batch in seen.actor["agent"]} == {100}
+
+
+def test_only_a_hook_that_is_on_the_actor_now_keeps_its_team_whole():
+    trainer = small_trainer(Match, CROWD, "ppo.minibatches=8", "ppo.epochs=1")
+    optimizer = trainer.loop.learner.actors["agent"].optimizer
+    trainer.networks.critic.register_forward_hook(lambda *_: None)
+    with trainer.networks.players["agent"].actor.register_forward_hook(lambda *_: None):
+        run(trainer, 1)
+    assert optimizer.steps == 4
+    run(trainer, 1)
+    assert optimizer.steps == 4 + 8
+
+
+def test_a_hook_on_another_rank_keeps_the_team_whole_too():
+    class OtherHasAHook(Ranks):
+        def any(self, flags):
+            return [True] * len(flags)
+
+    policy = small_trainer(Match, CROWD).networks.players["agent"]
+    assert rows.learns_by_agent(policy) and not rows.learns_by_agent(policy, OtherHasAHook())

@@ -125,7 +125,7 @@ def test_agent_id_is_chosen_for_a_group_with_its_own_actor_apart_from_the_rest()
         return parts(*words, **own).networks.players["adversary"].agent_id
 
     assert told_apart(f"per_group.agent.model.actor={HERE}:Linear")
-    assert not told_apart(f"per_group.adversary.model.actor={HERE}:Linear")
+    assert told_apart(f"per_group.adversary.model.actor={HERE}:Linear")
     assert told_apart("per_group.adversary.model.actor=null", actor=Linear)
     assert told_apart("model.agent_id=false", "per_group.adversary.model.agent_id=auto")
 

@@ -119,7 +119,7 @@ def test_other_settings_apply_to_evaluation_alone_and_leave_trainings_bits():
 
 
 def test_evaluation_may_have_more_agents_also_in_a_fixed_group():
-    words = ["env.kwargs.bonus=10", f"fixed.b={HERE}:always_two", "model.agent_id=false"]
+    words = ["env.kwargs.bonus=10", f"fixed.b={HERE}:always_two"]
     more = "eval.env.kwargs.agents=[a_0,a_1,a_2,b_0,b_1]"
     with small_trainer(f"{HERE}:Counting", *EVERY, *words, more) as trainer:
         metrics = trainer.step()
@@ -138,7 +138,6 @@ def test_nested_settings_keep_their_neighbours():
         ("eval.env.kwargs.N=4", r"observation is Box.*\(18,\).*\(24,\)"),
         ("eval.env.kwargs.continuous_actions=true", r"action is Discrete\(5\)"),
         ("eval.env.kwargs.M=4", "no such setting"),
-        ("env.id=mappo/recall eval.env.kwargs.N=4", "model.agent_id=false"),
         ("env.id=mappo/recall eval.env.kwargs.N=4 groups=separate", "matches nothing"),
     ],
 )

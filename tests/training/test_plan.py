@@ -25,11 +25,11 @@ def plan(env, *words):
         (Churn, ["critic.pool=mean"], ("observations", "mean", True, True)),
         (Match, [], ("observations", "none", False, True)),
         (Match, ["env.kwargs.agents=1"], ("local", "none", True, False)),
-        (Match, ["env.kwargs.agents=9"], ("observations", "mean", True, False)),
+        (Match, ["env.kwargs.agents=9"], ("observations", "mean", True, True)),
         (None, ["env.id=mappo/spread"], ("state", "none", False, True)),
         (None, ["env.id=mpe/simple_spread-v4"], ("observations", "none", False, True)),
         (None, ["env.id=sisl/multiwalker-v10"], ("state", "none", True, True)),
-        (None, ["env.id=mappo/spread", "env.kwargs.N=9"], ("observations", "mean", True, False)),
+        (None, ["env.id=mappo/spread", "env.kwargs.N=9"], ("observations", "mean", True, True)),
     ],
 )
 def test_what_auto_picks_and_that_it_says_why(env, words, expected):

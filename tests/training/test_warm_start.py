@@ -72,6 +72,13 @@ def test_known_agents_act_as_they_did_in_a_larger_team_and_new_ones_like_their_m
     torch.testing.assert_close(means(pair), means(old)[:, :2])
 
 
+def test_known_agents_keep_their_ids_when_those_become_digits():
+    old = old_run(*NAVIGATION, "env.kwargs.N=3")
+    crowd = started(*NAVIGATION, "env.kwargs.N=40")
+    assert first_layer(crowd).in_features == 4 + 16 + 3
+    torch.testing.assert_close(means(crowd)[:, :3], means(old), atol=1e-5, rtol=1e-2)
+
+
 def test_ids_can_be_added_and_a_shared_actor_can_be_split():
     old = old_run(*NAVIGATION, "model.agent_id=false")
     torch.testing.assert_close(means(started(*NAVIGATION)), means(old))
@@ -121,7 +128,7 @@ def test_what_prevents_a_warm_start_is_named(both, word, said):
 def test_the_banner_and_inspect_tell_beforehand(capsys):
     words = [*NAVIGATION, "rollout.envs=2", "rollout.length=4", "steps=1"]
     assert main(["train", *words, "run_dir=old"]) == 0
-    assert "model.agent_id, so the policy plays for no others" in "".join(capsys.readouterr())
+    assert "told apart by model.agent_id=true" in "".join(capsys.readouterr())
     assert main(["inspect", *words, "init_from=old", "env.kwargs.N=6"]) == 0
     assert "the critic starts afresh" in capsys.readouterr().out
     assert main(["inspect", *words, "init_from=old", "model.memory=gru"]) == 2
