@@ -72,6 +72,7 @@ def test_a_fused_memory_has_second_derivatives_and_works_under_torch_func(kind):
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_a_new_memory_keeps_a_cue_for_tens_of_steps(kind):
     def left_of_the_cue(**span):
         torch.manual_seed(0)
