@@ -16,6 +16,7 @@ from untuned.report import Outcome
 from untuned.runs import Run, complete, copy_product, result_of
 from untuned.tasks import SETS, TASKS, Task
 
+from mappo import Config, UsageError
 from mappo.cli.terminal import complain, say
 
 SHARES = (1 / 8, 1 / 4, 1 / 2, 1)  # of a task's steps, with which we try to match the peer
@@ -32,7 +33,7 @@ def main() -> None:
     complete(runs, flags.out, flags.jobs)
     say("\n\n".join(tables(trials, flags)))
     if failed := {run.folder(flags.out) for run in runs if not result_of(run, flags.out)}:
-        sys.exit(f"The tables leave out what failed in {len(failed)} runs. Their logs are above.")
+        sys.exit(f"{len(failed)} runs failed, and the tables leave them out. See the logs above.")
 
 
 def read_flags() -> argparse.Namespace:
@@ -55,6 +56,11 @@ def read_flags() -> argparse.Namespace:
         parser.error("--jobs and --budget must be above 0")
     if flags.peer and not find_spec("stable_baselines3"):
         parser.error("--peer needs Stable-Baselines3: pip install stable-baselines3")
+    if not flags.commit:  # whose keys may differ
+        try:
+            Config.load(*flags.set)
+        except UsageError as error:
+            parser.error(f"--set: {error}")
     chosen = [SETS.get(name) or [TASKS[name]] for name in flags.names or ["tuning"]]
     flags.tasks = list(dict.fromkeys(task for tasks in chosen for task in tasks))
     return flags

@@ -31,6 +31,7 @@ def main(folder: Path) -> None:
     elif order["player"] == "peer":
         from untuned import on_sb3
 
+        on_sb3.finish_imports()
         began = cpu_seconds()
         model = on_sb3.train(task.env, steps, seed)
         seconds, steps = cpu_seconds() - began, model.num_timesteps
