@@ -9,6 +9,7 @@ model:
   orthogonal: false
   head_gain: 0.577 # 1 / sqrt(3), the scale of torch's own first weights
   log_std: 0
+  action_range: null
   normalize_observations: false
   agent_id: false
   memory_size: 256 # this and chunk are for model.memory=lstm
@@ -26,6 +27,8 @@ ppo:
   minibatches: 32 # of 125 steps, where RLlib's have 128 rows
   clip: 0.3
   entropy: 0
+  entropy_max_std: null
+  bounds_penalty: 0
   kl_penalty: 0.2
   kl_penalty_target: 0.01
   huber_delta: null

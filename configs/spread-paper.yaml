@@ -11,6 +11,7 @@ model:
   input_norm: true
   normalize_observations: false
   agent_id: false
+  action_range: null
   chunk: 10 # for model.memory=gru, the paper's recurrent variant
   memory_span: 1
 critic: {input: observations}
@@ -25,6 +26,8 @@ ppo:
   minibatches: 1
   clip: 0.2
   entropy: 0.01
+  entropy_max_std: null
+  bounds_penalty: 0
   value_clip: 0.2
   huber_delta: 10
   balance_rewards: false

@@ -1,5 +1,7 @@
 """PPO's losses, per row. The learner masks and averages them."""
 
+from math import log
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,6 +13,18 @@ from mappo.models.replayable import replayable
 def policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     """The clipped surrogate, -min(r A, clip(r) A). Clipping caps the gain r A at A + clip |A|."""
     return -(log_ratio.exp() * advantage).clamp(max=advantage.add(advantage.abs(), alpha=clip))
+
+
+@replayable
+def excess_entropy(log_std: Tensor, most_std: float) -> Tensor:
+    """What Gaussians' entropy owes to deviations above `most_std`, whose tails are clipped away."""
+    return (log_std - log(most_std)).relu().sum(-1)
+
+
+@replayable
+def bounds_loss(mean: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The squared distance of means past their bounds, where clipping leaves them no gradient."""
+    return (mean - mean.detach().clamp(low, high)).square().sum(-1)
 
 
 @replayable

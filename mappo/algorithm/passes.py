@@ -18,7 +18,7 @@ from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.rows import Rows, actor_rows
 from mappo.algorithm.schedules import Rates
 from mappo.config.keys import PPOConfig
-from mappo.models.distribution import Distribution
+from mappo.models.distribution import Distribution, Gaussian
 from mappo.models.inputs import Inputs
 from mappo.models.networks import Networks, group_of
 from mappo.models.parts import PartByPart
@@ -86,7 +86,7 @@ class ActorLearner:
             distribution, hidden = with_hidden(self.model, inputs, memory)
         else:
             distribution, _ = self.model(inputs, memory)
-        log_prob, entropy = distribution.log_prob_and_entropy(old.action)
+        log_prob, entropy, gaussians = distribution.assess(old.action)
         log_ratio = _log_ratio(log_prob, old)
         if own:
             given = ActorPass(
@@ -108,6 +108,9 @@ class ActorLearner:
         if surrogate is None:
             surrogate = losses.policy_loss(log_ratio, advantage, clip)
         loss = surrogate - rates.of(name).entropy * entropy
+        limits = self.model.codec.limits() if self.model.codec.means else None
+        if limits is not None:
+            loss = self._with_bounds(loss, gaussians, limits, rates.of(name))
         if measure or self.config.kl_penalty:
             kl = self._kl(batch, inputs, old, distribution, log_ratio)
         if self.config.kl_penalty:
@@ -128,6 +131,8 @@ class ActorLearner:
             f"kl/{name}": kl,
             f"clip_fraction/{name}": (log_ratio.detach().exp() - 1).abs() > clip,
         }
+        if limits is not None and (drawn := old.action.continuous) is not None:
+            metrics[f"action_clipped/{name}"] = (drawn != drawn.clamp(*limits)).float().mean(-1)
         metrics |= {f"magnet_kl/{name}": magnet_kl} if self.magnet else {}
         return total, rows, masked_sums(metrics, weight)
 
@@ -175,6 +180,19 @@ class ActorLearner:
         inputs = replace(rollout.inputs.groups[self.group], action=None)
         inputs, memory = _first_rows(inputs, rollout.actor_memory[self.group])
         return hidden_weights(self.model, lambda: self.model(inputs, memory))
+
+    def _with_bounds(
+        self, loss: Tensor, gaussians: list[Gaussian], limits: Tensor, rates: Rates
+    ) -> Tensor:
+        """Past a Box's bounds all actions are alike, so the rewards cannot bring a policy back."""
+        most_std, weight = self.config.entropy_max_std, self.config.bounds_penalty
+        for x in gaussians:
+            if most_std:
+                loss = loss + rates.entropy * losses.excess_entropy(x.log_std, most_std)
+            if weight:
+                low, high = limits.narrow(1, x.start, x.mean.shape[-1])
+                loss = loss.add(losses.bounds_loss(x.mean, low, high), alpha=weight)
+        return loss
 
     def _kl(
         self,

@@ -9,6 +9,7 @@ from mappo.algorithm.cpu_kernels import default_library
 from mappo.config import Config
 from mappo.config.keys import for_group, is_frozen, own_keys
 from mappo.errors import listing
+from mappo.models.actions import ActionCodec
 from mappo.padding import Padded, PaddedGraph
 from mappo.replay.choice import describe
 from mappo.spaces import leaves
@@ -36,6 +37,7 @@ def overview(parts: RunParts) -> list[tuple[str, str]]:
             rows.append(("", f"told apart by model.agent_id={kind}"))
         rows += [("", f"with {text}")] if (text := own_keys_text(config, name)) else []
         rows += [("", text) for text in list_texts(group.observation_space)]
+        rows += [("", text) for text in range_texts(parts.networks.players[name].codec)]
     if len(plan.spec.groups) > 8:
         rows.append(("", f"and {len(plan.spec.groups) - 8} more groups"))
     rows.append(("critic", critic_text(plan)))
@@ -72,6 +74,16 @@ def list_texts(space: Space) -> list[str]:
         elif isinstance(part, Padded):
             key = "its max_len" if part.form == "list" else "env.max_items"
             texts.append(f"{name} is a set of up to {part.capacity} items ({key})")
+    return texts
+
+
+def range_texts(codec: ActionCodec) -> list[str]:
+    """Where the policy starts to act in each `Box` whose range was measured."""
+    texts = []
+    for leaf, bounds in codec.boxes:
+        if bounds.measured:
+            low, high = (bounds.centre - bounds.radius).min(), (bounds.centre + bounds.radius).max()
+            texts.append(f"{leaf.name} starts within [{low:g}, {high:g}] (model.action_range=auto)")
     return texts
 
 

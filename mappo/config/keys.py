@@ -16,7 +16,7 @@ from mappo.config.provenance import Provenance
 from mappo.config.roles import Role
 from mappo.config.section import Section, keys_of, some_keys
 from mappo.config.settings import Setting, apply, read_settings
-from mappo.config.values import NUMBER, Choice, Flag, Numbers, Plain, Text, Texts
+from mappo.config.values import NUMBER, Choice, Flag, Interval, Numbers, Plain, Text, Texts
 from mappo.errors import UsageError
 
 Auto = Choice[Literal["auto"]]
@@ -155,7 +155,11 @@ class ModelConfig(Section):
     orthogonal: Flag = key(True, "Orthogonal initial weights; false keeps torch's own")
     head_gain: Positive = key(0.01, "Scale of the policy head's initial weights")
     log_std: Annotated[float, Field(ge=-5, le=2), NUMBER] = key(
-        -0.5, "Initial log standard deviation of Box actions, where the bounds are -1 and 1"
+        -0.5, "Initial log standard deviation of Box actions, where their range is -1 to 1"
+    )
+    action_range: Interval | Auto | None = key(
+        "auto",
+        "The part of a Box that the policy acts in; auto measures a size if the bounds are wide",
     )
     normalize_observations: Flag = key(True, "Standardise Box inputs by running statistics")
     freeze_statistics: Flag = key(False, "Keep the observation statistics as loaded or fitted")
@@ -230,6 +234,12 @@ class PPOConfig(Section):
     )
     entropy_final: NonNegative | None = key(
         None, "The entropy weight moves linearly to this over schedule_steps; null holds it"
+    )
+    entropy_max_std: Positive | None = key(
+        1.0, "The bonus widens a Box action up to this deviation, in the units of model.log_std"
+    )
+    bounds_penalty: NonNegative = key(
+        1.0, "Weight of the squared distance of a Box action's mean past its bounds; 0 is off"
     )
     target_kl: Positive | None = key(
         None, "An actor stops after an epoch with more KL, and the critic when all have"

@@ -13,11 +13,19 @@ from decimal import Decimal
 from numbers import Integral, Real
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    WrapValidator,
+)
 
 from mappo.config.documents import MAX_DEPTH
 from mappo.config.scalars import FLAGS, NULLS, Bare, is_null, natural, number
 
+INTERVAL = "[LOW,HIGH] with LOW below HIGH"
 PLAIN_VALUES = "plain values (numbers, text, true, false, null, lists and mappings)"
 
 
@@ -71,6 +79,12 @@ def _numbers(value: Any) -> Any:
     return _items(value)
 
 
+def _rising_pair(numbers: list[float]) -> list[float]:
+    if len(numbers) != 2 or numbers[0] >= numbers[1]:
+        raise ValueError(f"expected {INTERVAL}")
+    return numbers
+
+
 def _plain(value: Any, *, depth: int = 3) -> Any:
     """Only what a file can hold is allowed, so that the saved config repeats the run.
 
@@ -109,4 +123,9 @@ Choice = Annotated[T, WrapValidator(_choice)]
 Text = Annotated[str, BeforeValidator(_text)]
 Texts = Annotated[list[Text], BeforeValidator(_items)]
 Numbers = Annotated[list[T], Field(min_length=1), BeforeValidator(_numbers)]
+Interval = Annotated[
+    Numbers[Annotated[float, NUMBER]],
+    AfterValidator(_rising_pair),
+    WithJsonSchema({"description": INTERVAL}),
+]
 Plain = Annotated[Any, BeforeValidator(_plain), WithJsonSchema({"description": PLAIN_VALUES})]

@@ -27,6 +27,7 @@ RULES = {
     "rollout.envs": "by the kind of environment; fewer for large steps or teams",
     "rollout.length": "by the kind of environment; shorter for large steps",
     "rollout.workers": "where a Python step is slow enough to repay them, or a key needs them",
+    "model.action_range": "the bounds of a Box; measured in random play if they are wide",
     "ppo.block_steps": "bounds the memory of one backward pass",
 }
 

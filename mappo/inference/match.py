@@ -36,7 +36,7 @@ class Match:
         """With `keep_envs`, the environments last from one call to the next, until `close`."""
         self._most_envs, self._keep_envs = most_envs(setup.config), keep_envs
         self._source, self._spec, self._device = setup.source, setup.spec, setup.device
-        self._fixed = {k: _for_match(x, setup.device) for k, x in setup.players.items()}
+        self.fixed = {k: _for_match(x, setup.device) for k, x in setup.players.items()}
         self._kept: dict[tuple[int, bool], SeededEnvs] = {}
 
     def players(self, policy: Policy, sample: bool | None = None) -> Players:
@@ -46,8 +46,8 @@ class Match:
         """
         mode = mode_of(policy, sample)
         return {
-            name: self._fixed[name]
-            if name in self._fixed
+            name: self.fixed[name]
+            if name in self.fixed
             else ActorInMode(policy.actor_for(group), mode)
             for name, group in self._spec.groups.items()
         }

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from gymnasium.spaces import Box
 
-from mappo.models.actions import SHARPNESS, ActionCodec, Bounds
+from mappo.models.actions import ActionCodec
+from mappo.models.bounds import SHARPNESS, Bounds
 from mappo.models.distribution import Parameters
 from mappo.spaces import nest
 from mappo.trees import Tree

@@ -1,20 +1,19 @@
 """Between sampled actions and the action space's own values."""
 
 from itertools import groupby
+from math import inf
 
-import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from mappo.models.bounds import ActionRange, Bounds, Shares
 from mappo.models.distribution import Action, Noise
 from mappo.models.features import joined
 from mappo.models.replayable import replayable
 from mappo.spaces import Leaf, Simplex, choices, leaves, nest
 from mappo.trees import Tree, tree_get
-
-SHARPNESS = 2.0  # of a Simplex's softmax; a new policy's shares are then spread about evenly
 
 
 @replayable
@@ -24,15 +23,16 @@ class ActionCodec(nn.Module):
     starts: Tensor
     offsets: Tensor
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, action_range: ActionRange = None) -> None:
         super().__init__()
         self.space = space
-        self.leaves = leaves(space)
+        self.leaves = leaves(space, "action")
         self._dtypes = {leaf.path: leaf.dtype for leaf in self.leaves}
         self._discrete = [leaf for leaf in self.leaves if not isinstance(leaf.space, Box)]
         self._boxes = [leaf for leaf in self.leaves if isinstance(leaf.space, Box)]
         self.bounds = nn.ModuleList(
-            Shares() if isinstance(x.space, Simplex) else Bounds(x) for x in self._boxes
+            Shares() if isinstance(x.space, Simplex) else Bounds(x, action_range)
+            for x in self._boxes
         )
         sizes = choices(space)
         self.runs = [(len(list(run)), size) for size, run in groupby(sizes)]
@@ -49,6 +49,23 @@ class ActionCodec(nn.Module):
         runs, means = [(*run, *axes) for run in self.runs], (*axes, self.means)
         like = self.starts.new_empty(0, dtype=torch.float32)
         return Noise.draw(runs, means if self.means else None, like, generator)
+
+    @property
+    def boxes(self) -> list[tuple[Leaf, Bounds]]:
+        """Each `Box` but a `Simplex`."""
+        pairs = zip(self._boxes, self.bounds, strict=True)
+        return [(leaf, bounds) for leaf, bounds in pairs if isinstance(bounds, Bounds)]
+
+    def limits(self) -> Tensor:
+        """`[2, means]`: the lowest and the highest numbers that reach the environment unclipped."""
+        parts = []
+        for leaf, bounds in zip(self._boxes, self.bounds, strict=True):
+            if isinstance(bounds, Bounds):
+                parts.append(bounds.limits().reshape(2, leaf.size))
+            else:
+                endless = self.starts.new_full((leaf.size,), inf, dtype=torch.float32)
+                parts.append(torch.stack([-endless, endless]))
+        return joined(parts)
 
     def to_space(self, action: Action) -> Tree:
         """A copy for the environment, inside the space."""
@@ -85,54 +102,6 @@ class ActionCodec(nn.Module):
             assert isinstance(bounds, Bounds | Shares)
             parts.append(flat(leaf, bounds.to_units(tree_get(tree, leaf.path))).to(acting.device))
         return torch.where(acting[..., None], joined(parts), 0.0)
-
-
-@replayable
-class Bounds(nn.Module):
-    """Maps -1 and 1 to a Box's finite bounds. An unbounded entry keeps its own units."""
-
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    radius: Tensor
-
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__()
-        self.whole = not leaf.dtype.is_floating_point
-        low, high = (np.asarray(bound, np.float64) for bound in (leaf.space.low, leaf.space.high))
-        # Gymnasium also writes "no bound" as the largest number of the dtype.
-        huge = 2.0**31 - 1 if self.whole else 1e30
-        below = leaf.space.bounded_below & (low > -huge)
-        above = leaf.space.bounded_above & (high < huge)
-        a, b = np.where(below, low, 0), np.where(above, high, 0)
-        centre = np.select([below & above, below, above], [(a + b) / 2, a + 1, b - 1], 0)
-        # Half a step more on each side gives the end values of an integer Box their fair share.
-        radius = np.where(below & above & (b > a), (b - a) / 2 + 0.5 * self.whole, 1)
-        if self.whole:
-            low, high = low.clip(-(2**53), 2**53), high.clip(-(2**53), 2**53)
-        dtype = torch.float32 if leaf.dtype in (torch.float16, torch.float32) else torch.float64
-        for name, value in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
-            self.register_buffer(name, torch.tensor(value, dtype=dtype), persistent=False)
-
-    def forward(self, units: Tensor) -> Tensor:
-        units = units.to(self.radius.device)  # the CPU, if the policy's device has no float64
-        value = self.centre + self.radius * units.to(self.radius.dtype)
-        return (value.round() if self.whole else value).clamp(self.low, self.high)
-
-    def to_units(self, value: Tensor) -> Tensor:
-        return ((value.to(self.centre.dtype) - self.centre) / self.radius).float()
-
-
-@replayable
-class Shares(nn.Module):
-    """Maps any numbers to those of a Simplex, by a softmax over the last axis."""
-
-    def forward(self, units: Tensor) -> Tensor:
-        return (SHARPNESS * units).softmax(-1)
-
-    def to_units(self, value: Tensor) -> Tensor:
-        logarithms = value.float().clamp(min=1e-4).log()
-        return (logarithms - logarithms.mean(-1, keepdim=True)) / SHARPNESS
 
 
 def _split(flat: Tensor, parts: list[Leaf]) -> dict[object, Tensor]:

@@ -21,7 +21,7 @@ class Action:
     discrete: Tensor | None
     """`[..., parts]`: the choice in each discrete part, counted from 0."""
     continuous: Tensor | None
-    """`[..., numbers]`: the entries of every `Box`, in units where finite bounds are -1 and 1."""
+    """`[..., numbers]`: the entries of every `Box`, in units where its range is -1 to 1."""
 
 
 @replayable
@@ -52,6 +52,16 @@ class Parameters:
     probs: Tensor  # [..., logits]
     mean: Tensor  # [..., numbers] in the units of `Action.continuous`
     std: Tensor  # [..., numbers]
+
+
+@replayable
+@dataclass(frozen=True)
+class Gaussian:
+    """Some of the numbers of an action, in the units of `Action.continuous`."""
+
+    start: int  # the place of the first one
+    mean: Tensor  # [..., numbers]
+    log_std: Tensor  # [numbers], or as `mean`
 
 
 @replayable
@@ -123,6 +133,15 @@ class Distribution:
         """Both from one softmax."""
         log_probs = self.log_probs
         return self._log_prob(log_probs, action), self._entropy(log_probs)
+
+    def assess(self, action: Action) -> tuple[Tensor, Tensor, list[Gaussian]]:
+        """The log-probability, the entropy, and the Gaussians that the action was drawn from."""
+        return *self.log_prob_and_entropy(action), self.gaussians(0)
+
+    def gaussians(self, start: int) -> list[Gaussian]:
+        if self.mean is None or self.log_std is None:
+            return []
+        return [Gaussian(start, self.mean, self.log_std)]
 
     def kl(self, new: "Distribution") -> Tensor:
         """KL(self || new), exactly."""

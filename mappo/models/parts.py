@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mappo.errors import UsageError
 from mappo.models.actions import ActionCodec
-from mappo.models.distribution import ILLEGAL, Action, Distribution, Noise, Parameters
+from mappo.models.distribution import ILLEGAL, Action, Distribution, Gaussian, Noise, Parameters
 from mappo.models.features import joined
 from mappo.models.replayable import replayable
 from mappo.models.torch_distribution import TorchDistribution
@@ -119,14 +119,19 @@ class PartByPart:
 
     def log_prob_and_entropy(self, action: Action) -> tuple[Tensor, Tensor]:
         """The entropy is an estimate: the sum of each part's, given the action's earlier parts."""
-        first, *later = self._run(lambda part, _: _action_of(part, action))
+        return self.assess(action)[:2]
+
+    def assess(self, action: Action) -> tuple[Tensor, Tensor, list[Gaussian]]:
+        """The log-probability, the entropy, and the Gaussians that the action was drawn from."""
+        first, *later = choices = self._run(lambda part, _: _action_of(part, action))
         log_prob, entropy = first.distribution.log_prob_and_entropy(first.action)
         for choice in later:
             own_log_prob, own_entropy = choice.distribution.log_prob_and_entropy(choice.action)
             # This factor is 1. Its gradient favours earlier choices that leave more to choose from.
             entropy = entropy + (log_prob - log_prob.detach()).exp() * own_entropy
             log_prob = log_prob + own_log_prob
-        return log_prob, entropy
+        gaussians = [x for each in choices for x in each.distribution.gaussians(each.part.start)]
+        return log_prob, entropy, gaussians
 
     def _run(self, pick: Callable[[Part, Any], Action]) -> list[Choice]:
         choices = []

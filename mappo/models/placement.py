@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mappo.models.actions import Bounds
+from mappo.models.bounds import Bounds
 from mappo.models.moments import RunningMoments
 from mappo.models.players import GroupPolicy
 

@@ -14,6 +14,7 @@ from mappo.errors import UsageError
 from mappo.models.action_distribution import ActionDistribution, in_space
 from mappo.models.actions import ActionCodec
 from mappo.models.agent_ids import id_table
+from mappo.models.bounds import ActionRange
 from mappo.models.changes import layer_list
 from mappo.models.distribution import ILLEGAL, Action, Distribution, Noise
 from mappo.models.features import Featurizer
@@ -100,11 +101,11 @@ class Player(nn.Module):
 
     keeps_state = False  # whether it remembers in Python objects, which no checkpoint holds
 
-    def __init__(self, group: GroupSpec, normalize: bool) -> None:
+    def __init__(self, group: GroupSpec, normalize: bool, action_range: ActionRange = None) -> None:
         super().__init__()
         self.group = group
         self.featurizer = Featurizer(group.observation_space, normalize)
-        self.codec = ActionCodec(group.action_space)
+        self.codec = ActionCodec(group.action_space, action_range)
         self.spec = ActorSpec(
             group.agents,
             group.observation_space,
@@ -161,7 +162,7 @@ class GroupPolicy(Player):
         config: ModelConfig,
         make_actor: Callable[["GroupPolicy"], nn.Module],
     ) -> None:
-        super().__init__(group, config.normalize_observations)
+        super().__init__(group, config.normalize_observations, config.action_range)
         self.register_buffer("ids", id_table(len(group.agents), config.agent_id), persistent=False)
         self.config, self.agent_id = config, self.ids.shape[1] > 0
         self.autocast = False  # to bfloat16 while training, never once deployed

@@ -5,11 +5,17 @@ from math import log
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, TransformedDistribution, constraints
+from torch.distributions import (
+    Distribution,
+    Independent,
+    Normal,
+    TransformedDistribution,
+    constraints,
+)
 
 from mappo.errors import UsageError
-from mappo.models.actions import Shares
-from mappo.models.distribution import Action, Noise, Parameters
+from mappo.models.bounds import Shares
+from mappo.models.distribution import Action, Gaussian, Noise, Parameters
 from mappo.models.graph_sampling import draw
 from mappo.models.replayable import replayable
 from mappo.system.torch_state import borrowed_torch_stream
@@ -82,6 +88,10 @@ class TorchDistribution:
             return log_prob, _per_row(self._given.entropy() - self._log_radius())
         except NotImplementedError:  # so it is estimated from the sample, and so is its gradient
             return log_prob, -log_prob.detach() * (log_prob - log_prob.detach()).exp()
+
+    def gaussians(self, start: int) -> list[Gaussian]:
+        given = self._given
+        return [Gaussian(start, given.loc, given.scale.log())] if isinstance(given, Normal) else []
 
     def _units(self, value: Tensor) -> Tensor:
         if self._shares:

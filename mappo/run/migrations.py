@@ -64,6 +64,20 @@ def with_reward_sizes(
     return {**{k: x for k, x in live.items() if k.startswith("networks/reward_sizes.")}, **saved}
 
 
+def with_declared_ranges(
+    saved: Mapping[str, "Tensor"], live: Mapping[str, "Tensor"]
+) -> Mapping[str, "Tensor"]:
+    """Formats 1 to 3 measured no action range, so theirs are those that a model is built with."""
+    added: dict[str, Tensor] = {}
+    for name in live.keys() - saved.keys():
+        if pooled := re.fullmatch(r"league/weights/([^/]+)/(codec\..+)", name):
+            built = live[f"networks/players.{pooled[1]}.{pooled[2]}"]
+            added[name] = built.expand_as(live[name])
+        elif re.search(r"[./]codec\.bounds\.", name):
+            added[name] = live[name]
+    return {**saved, **added}
+
+
 def with_slot_names(config: Config) -> Config:
     """Formats 1 and 2 named the slots of `env.capacity` with `_` in the place of vowel signs."""
 
@@ -126,9 +140,10 @@ def _whole_description(policy: dict[str, Any]) -> dict[str, Any]:
     """Earlier formats left out what had its default."""
     defaults = {"mask_key": None, "one_hot_actions": False}
     groups = {name: defaults | group for name, group in policy["groups"].items()}
-    return (
-        {"group_models": {}, "changed_layers": {}, "mode": "greedy"} | policy | {"groups": groups}
-    )
+    declared = {"action_range": None}
+    models = {name: declared | x for name, x in policy.get("group_models", {}).items()}
+    filled = {"groups": groups, "model": declared | policy["model"], "group_models": models}
+    return {"changed_layers": {}, "mode": "greedy"} | policy | filled
 
 
 def _filled_places(tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:

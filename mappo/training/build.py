@@ -21,6 +21,7 @@ from mappo.system.imports import load_object, object_name
 from mappo.system.ranks import ALONE, Ranks
 from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import borrowed_torch_stream
+from mappo.training.action_ranges import measure_action_ranges
 from mappo.training.memory_estimate import WeightLimit, measure
 from mappo.training.named_callbacks import callback_makers
 from mappo.training.plan import Plan, draft_plan, finish_plan
@@ -113,9 +114,11 @@ def _build(
         if own:
             check_models(networks, own)
     plan = ranks.gather(finish_plan(draft, setup.source, measure(networks, draft.config, own)))[0]
+    setup = replace(setup, config=plan.config, spec=plan.spec)
+    if not resumed:
+        measure_action_ranges(networks, setup, config.steps)
     for tensor in networks.state_dict().values():  # a user's model may not draw from our seed
         ranks.copy_first(tensor)
-    setup = replace(setup, config=plan.config, spec=plan.spec)
     return RunParts(setup, plan, own, networks.to(device), device, callbacks)
 
 

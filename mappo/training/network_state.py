@@ -45,6 +45,7 @@ def load_networks(loop: Loop, checkpoint: Checkpoint, strict: bool) -> None:
     live = loop.shared_state()
     saved = migrations.with_step_counts(checkpoint.shared, live)
     saved = migrations.with_reward_sizes(saved, live)
+    saved = migrations.with_declared_ranges(saved, live)
     if strict:
         _require_fit(loop, live, saved, checkpoint.changed_layers)
     copy_into({k: x for k, x in live.items() if k in saved and saved[k].shape == x.shape}, saved)

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mappo.config.flat import value_text
 from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError
 from mappo.groups import difference
+from mappo.models.actions import ActionCodec
 from mappo.models.actor import Actor
 from mappo.models.agent_ids import id_table
 from mappo.models.layers import DefaultEncoder
@@ -21,7 +23,7 @@ from mappo.spaces import leaves
 from mappo.spec import GroupSpec
 
 Tensors = Mapping[str, Tensor]
-STATISTICS = "featurizer."
+STATISTICS, RANGES = "featurizer.", "codec."
 # The keys that decide which tensors one of our actors has, and their shapes.
 SHAPING = ["hidden", "layer_norm", "input_norm", "memory", "memory_size"]
 SHAPING += ["previous_action", "previous_reward"]
@@ -119,12 +121,28 @@ def _take_actor(
         ]
     if "spread" in live and "spread" in saved and live["spread"].shape != saved["spread"].shape:
         saved["spread"] = saved["spread"].mean().expand_as(live["spread"])
+    saved = _with_action_ranges(model, saved, config)
     if built_in:
         saved |= _with_these_agents(model, saved, old, config)
     if problem := mismatch(live, saved):
         raise _Misfit(f"{problem}. {_cure(model, old, config)}")
     copy_into(live, saved)
     return remarks
+
+
+def _with_action_ranges(
+    model: GroupPolicy, saved: dict[str, Tensor], config: ModelConfig
+) -> dict[str, Tensor]:
+    """The saved actor's outputs keep their meaning, as far as the action space lets them."""
+    was, now = config.action_range, model.config.action_range
+    declared = ActionCodec(model.group.action_space, now).state_dict(prefix=RANGES)
+    measured = {name: x for name, x in saved.items() if name.startswith(RANGES)}
+    if was != now and model.codec.boxes and (measured or list in (type(was), type(now))):
+        raise _Misfit(f"its model.action_range is {value_text(was)}. Use the same here.")
+    others = {name: x for name, x in saved.items() if name not in measured}
+    if not measured:
+        return others | declared
+    return others | model.codec.state_dict(prefix=RANGES) if mismatch(declared, measured) else saved
 
 
 def _with_these_agents(

@@ -42,7 +42,8 @@ def test_what_auto_picks_and_that_it_says_why(env, words, expected):
         made.config.model.agent_id,
     ) == expected
     assert {"critic.input", "critic.own_observation", "groups"} <= set(made.reasons)
-    assert ": auto" not in made.config.replace("replay=off", "eval.sample=true").to_yaml()
+    measured = "replay=off", "eval.sample=true", "model.action_range=null"  # by no plan
+    assert ": auto" not in made.config.replace(*measured).to_yaml()
     assert build_parts(made.config, env, OwnModels()).plan.config == made.config
 
 
