@@ -117,7 +117,8 @@ def measure(networks: Networks, config: Config, own: OwnModels) -> Sizes:
         activations = [max(0, large - small) // 2 for small, large in pairs]
         step, memory = _row_bytes(networks, few, keeps_outputs(config))
     # Where minibatches split a team, each row takes a copy of its agent's id along.
-    step += sum(actor.ids.nbytes for actor in models[:-1] if learns_by_agent(actor))
+    actors = (networks.players[name] for name in networks.trained)
+    step += sum(actor.ids.nbytes for actor in actors if learns_by_agent(actor))
     sizes = tuple(map(_network_size, models, activations))
     return Sizes(step + memory // config.model.chunk, memory, sizes, bool(own))
 
