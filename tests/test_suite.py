@@ -45,6 +45,9 @@ def test_the_tables_of_a_task_in_which_lower_is_better(module):
     scores = "leduc 1,000 0.5 0.75 0.70 to 0.80 10.0 2 0 0.45 missed"
     assert row(report.scores(ours, {task: 2})) == scores
     assert row(report.scores({task: outcome(0.4)}, {task: 2})).endswith("0.45 met")
+    worse = ours | {module("tasks").TASKS["rock-paper-scissors"]: outcome(12)}  # which is -5
+    total = report.scores(worse, dict.fromkeys(worse, 2)).splitlines()[-1]
+    assert total.split()[-2:] == ["0.38", "20.0"]  # half of 0.75
     assert row(report.comparison(ours, theirs, "old")).endswith("+0.25 0.50x")
     assert row(report.comparison(theirs, ours, "old")).endswith("2.00x below its worst seed")
     drawn = {task: {"a=1": outcome(1.5), "a=2": outcome(0)}}

@@ -115,4 +115,5 @@ def _parts(outcomes: Outcomes) -> dict[str, list[Task]]:
 
 
 def _mean(outcomes: Outcomes, tasks: list[Task]) -> float:
-    return mean(outcomes[task].normalised for task in tasks)
+    """Worse than random counts as 0, or one task could outweigh all the others."""
+    return mean(max(0, outcomes[task].normalised) for task in tasks)
