@@ -5,13 +5,14 @@ Shapes never change. Every possible agent has a fixed slot, and masks say who ex
 """
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 import torch
 from gymnasium import Space
 from torch import Tensor
 
+from mappo.layouts import Layout, Layouts, pictures_as
 from mappo.trees import Tree
 
 AgentID: TypeAlias = Hashable
@@ -35,6 +36,8 @@ class GroupSpec:
     """A Python environment's `env.mask_key`, which `Policy.act` needs."""
     one_hot_actions: bool = False
     """A Python environment's `env.one_hot_actions`, which `Policy.act` needs."""
+    layouts: Layouts = field(default_factory=dict, compare=False)
+    """How the observation's arrays are read, as in the key `model.layout`, which overrules it."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class EnvSpec:
     """The groups of agents, by name."""
     state_space: Space | None = None
     """The space of `View.state`, if there is a state for the critic."""
+    state_layouts: Layouts = field(default_factory=dict, compare=False)
+    """How the state's arrays are read, by their paths in it."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +150,15 @@ class BatchedEnv(Protocol):
 
         Every action lies inside its space.
         """
+
+
+def with_pictures_as(layout: Layout, spec: EnvSpec) -> EnvSpec:
+    """Declare one layout for every array of three or more axes."""
+    groups = {
+        name: replace(group, layouts=pictures_as(layout, group.observation_space))
+        for name, group in spec.groups.items()
+    }
+    return replace(spec, groups=groups, state_layouts=pictures_as(layout, spec.state_space))
 
 
 def can_cut(env: object) -> bool:

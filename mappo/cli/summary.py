@@ -10,6 +10,8 @@ from mappo.config import Config
 from mappo.config.keys import for_group, is_frozen, own_keys
 from mappo.errors import listing
 from mappo.models.actions import ActionCodec
+from mappo.inference.array_layouts import ASSUMED, STATE
+from mappo.layouts import ALL
 from mappo.padding import Padded, PaddedGraph
 from mappo.replay.choice import describe
 from mappo.spaces import leaves
@@ -23,6 +25,7 @@ from mappo.training.zero_sum import ADVICE, needs_advice
 # These are estimates from a launch's cost of some microseconds, and have not been measured.
 GPU_ACTIVATION_BYTES = 1 << 26
 GPU_MULTIPLICATIONS = 1 << 28
+MOST_ARRAYS = 6  # that are listed for one group
 
 
 def overview(parts: RunParts) -> list[tuple[str, str]]:
@@ -38,9 +41,11 @@ def overview(parts: RunParts) -> list[tuple[str, str]]:
         rows += [("", f"with {text}")] if (text := own_keys_text(config, name)) else []
         rows += [("", text) for text in list_texts(group.observation_space)]
         rows += [("", text) for text in range_texts(parts.networks.players[name].codec)]
+        rows += array_rows(parts, name)
     if len(plan.spec.groups) > 8:
         rows.append(("", f"and {len(plan.spec.groups) - 8} more groups"))
     rows.append(("critic", critic_text(plan)))
+    rows += array_rows(parts, STATE) if parts.networks.state else []
     rows += league_rows(plan)
     if parts.source.zero_sum and needs_advice(config, parts.source.turn_based):
         rows += [("" if index else "zero-sum", x) for index, x in enumerate(wrap(ADVICE, 84))]
@@ -85,6 +90,16 @@ def range_texts(codec: ActionCodec) -> list[str]:
             low, high = (bounds.centre - bounds.radius).min(), (bounds.centre + bounds.radius).max()
             texts.append(f"{leaf.name} starts within [{low:g}, {high:g}] (model.action_range=auto)")
     return texts
+def array_rows(parts: RunParts, owner: str) -> list[tuple[str, str]]:
+    """How each array of a group's observation, or of the state, is read."""
+    arrays, rows = [x for x in parts.setup.arrays if x.owner == owner], []
+    for x in arrays[:MOST_ARRAYS]:
+        name = "observation" if x.path == ALL else x.path
+        key = f"; model.layout.{x.path} changes that" if x.why == ASSUMED else ""
+        rows.append(("", f"{name} {x.leaf.shape} is read as {x.layout} ({x.why}{key})"))
+    if len(arrays) > MOST_ARRAYS:
+        rows.append(("", f"and {len(arrays) - MOST_ARRAYS} more arrays"))
+    return rows
 
 
 def own_keys_text(config: Config, group: str) -> str:

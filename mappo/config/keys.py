@@ -14,10 +14,11 @@ from mappo.config import documents, sources
 from mappo.config.overrides import read_overrides
 from mappo.config.provenance import Provenance
 from mappo.config.roles import Role
-from mappo.config.section import Section, keys_of, some_keys
+from mappo.config.section import DOTTED, Section, keys_of, some_keys
 from mappo.config.settings import Setting, apply, read_settings
 from mappo.config.values import NUMBER, Choice, Flag, Interval, Numbers, Plain, Text, Texts
 from mappo.errors import UsageError
+from mappo.layouts import Layout
 
 Auto = Choice[Literal["auto"]]
 Count = Annotated[int, Field(ge=1), NUMBER]
@@ -162,6 +163,9 @@ class ModelConfig(Section):
         "The part of a Box that the policy acts in; auto measures a size if the bounds are wide",
     )
     normalize_observations: Flag = key(True, "Standardise Box inputs by running statistics")
+    layout: dict[Text, Annotated[Choice[Layout], DOTTED]] = key(
+        {}, "model.layout.PATH says how that array is read; PATH is as in env.drop, or all"
+    )
     freeze_statistics: Flag = key(False, "Keep the observation statistics as loaded or fitted")
     memory: Choice[Literal["none", "gru", "lstm"]] = key("none", "Memory of actor and critic")
     memory_size: Count = key(64, "Width of the memory")

@@ -10,6 +10,7 @@ from mappo.config.roles import Role
 from mappo.config.scalars import is_null
 from mappo.config.values import Plain
 
+DOTTED = "dotted"  # in the annotation of a mapping's entries, if their names may hold dots
 _SIGNS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 
 
@@ -57,6 +58,10 @@ class Key:
     def part(self, name: str) -> "Key | None":
         """What `KEY.name` accepts: an entry of a mapping, or a key of a section inside one."""
         return keys_of(self.section).get(name) if self.section else self.entry
+
+    @property
+    def is_dotted(self) -> bool:
+        return DOTTED in getattr(self.annotation, "__metadata__", ())
 
     @cached_property
     def section(self) -> "type[Section] | None":

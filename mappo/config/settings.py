@@ -65,6 +65,8 @@ def find(parts: Iterable[str], keys: Keys) -> tuple[tuple[str, ...], Key | None]
         if key is None:
             path += (part.strip().lower().replace("-", "_"),)
             key = keys.get(".".join(path))
+        elif key.is_dotted and part:
+            path = (*path[:-1], f"{path[-1]}.{part}")
         else:
             path += (part.strip().lower().replace("-", "_") if key.section else part,)
             key = key.part(path[-1]) if part else None

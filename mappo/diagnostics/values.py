@@ -12,11 +12,11 @@ from gymnasium.spaces import Box, Dict, Tuple
 from mappo.adapters.probe import Reading
 from mappo.adapters.values import SpaceError, not_finite, read_leaf, refused
 from mappo.adapters.varying import entries
-from mappo.models.moments import FAR
 from mappo.padding import Varying
 from mappo.spaces import Leaf, children, leaves
 from mappo.trees import Path, path_name, tree_get
 
+HUGE = 1e12  # a reading that is likelier a marker than a measurement
 _CLIPPED = "Standardising clips it, but a model that reads raw observations gets it as it is."
 
 
@@ -84,7 +84,7 @@ def _numbers(leaf: Leaf, array: np.ndarray) -> Iterator[SpaceError]:
     if refused(leaf, array).any():
         yield not_finite(leaf.name, array)
         return
-    if (largest := float(np.abs(array).max(initial=0))) >= FAR:
+    if (largest := float(np.abs(array).max(initial=0))) >= HUGE:
         yield Harmless(leaf.name, f"it has a reading of size {largest:g}", "", _CLIPPED)
     if isinstance(space, Box):
         low, high = space.low, space.high

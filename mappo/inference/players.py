@@ -5,7 +5,7 @@ with the config of a stored run does so inside `trust.allow_config`.
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,14 @@ from mappo.adapters.vector.restarts import Restarts
 from mappo.config.keys import Config, from_yaml, opponents_named, run_of, was_set
 from mappo.errors import MappoWarning, UsageError, listing, warn
 from mappo.groups import assign_groups, single_out
+from mappo.inference.array_layouts import (
+    ArrayReading,
+    array_readings,
+    check_layout_keys,
+    with_layouts,
+)
 from mappo.inference.fixed_players import EarlierRun, PlayerSource, without_advice
+from mappo.layouts import RunLayouts
 from mappo.models.players import Player
 from mappo.run import checkpoints
 from mappo.run.policy_file import Mode, SavedPolicy
@@ -35,6 +42,7 @@ class Setup:
     device: torch.device
     players: dict[str, Player]  # of the fixed groups, for their user to move to the device
     league_others: dict[str, dict[str, Player]]  # by name, a player for each of the other groups
+    arrays: Sequence[ArrayReading] = ()
 
     @property
     def env_id(self) -> str | None:
@@ -75,10 +83,12 @@ def load_players(
     new_run: bool = False,
     restarts: Restarts | None = None,
     sample: bool | None = None,
+    layouts: RunLayouts | None = None,
 ) -> Setup:
     """`env` makes one environment, in place of `env.id`. `held` has, by key, the opponents that
     need not be read from their paths. `restarts` is a count to share with another environment.
-    `sample` overrules the modes of the policies among the fixed players.
+    `sample` overrules the modes of the policies among the fixed players. `layouts` are those
+    that a resumed run was trained with.
 
     With `adapt`, the environment may be another than the config was written for. Its groups and
     fixed players then count only where they fit, unless the user has just set them.
@@ -89,6 +99,10 @@ def load_players(
         raise UsageError(source.flaw)
     warn([source.flaw] if source.flaw else [])
     spec, fixed = _adapted_groups(source.spec, config) if adapt else _groups(source.spec, config)
+    arrays = array_readings(spec, config, layouts)
+    if new_run:
+        check_layout_keys(config, arrays)
+    spec = with_layouts(spec, arrays)
     words, normalize = opponents_named(config), config.model.normalize_observations
 
     def read(key: str) -> PlayerSource:
@@ -114,7 +128,7 @@ def load_players(
         k: read(f"fixed.{k}").in_mode(sample).player(spec.groups[k], normalize) for k in fixed
     }
     others = {name: pool_member(f"league.others.{name}") for name in config.league.others}
-    return Setup(config, source, spec, device, players, others)
+    return Setup(config, source, spec, device, players, others, arrays)
 
 
 def held_opponents(config: Config) -> dict[str, SavedPolicy]:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from mappo.config.keys import CriticConfig, ModelConfig
 from mappo.models.actor import Recurrence
 from mappo.models.embedding import Features, SparseFeatures, is_embedded
-from mappo.models.features import Featurizer, is_flat
+from mappo.models.features import Featurizer
 from mappo.models.inputs import CriticInputs, CriticSpec, Inputs
 from mappo.models.layers import (
     MLP,
@@ -40,7 +40,7 @@ class Critic(nn.Module):
         plan: CriticConfig,  # with every `auto` resolved
         make_encoder: Callable[[str], nn.Module],
         state: Featurizer | None,
-        own_encoders: Collection[str],  # the groups whose encoder is the user's
+        not_vectors: Collection[str],  # the groups with grids, lists or an encoder of the user's
     ) -> None:
         super().__init__()
         self.spec, self.plan = spec, plan
@@ -48,10 +48,7 @@ class Critic(nn.Module):
         self.with_own = self.local or self.pooled or bool(plan.own_observation)
         observations = plan.input == "observations"
         # Plain vectors go into the trunk side by side. Anything else is encoded per agent first.
-        grids = (
-            k for k, x in spec.groups.items() if not all(map(is_flat, leaves(x.observation_space)))
-        )
-        encoded = spec.groups if self.pooled else [*own_encoders, *grids]
+        encoded = spec.groups if self.pooled else not_vectors
         self.encoded = set(encoded if observations else ())
         self.encoders, self.pools, self.recurrences = ByGroup(), ByGroup(), ByGroup()
         joint = 0

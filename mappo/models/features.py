@@ -1,7 +1,8 @@
 """Observation trees as network inputs: one normalised vector, normalised grids, and lists."""
 
+from collections.abc import Callable
 from itertools import accumulate
-from math import ceil, gcd, prod
+from math import ceil, gcd, inf, prod
 from operator import itemgetter
 
 import numpy as np
@@ -11,15 +12,16 @@ from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mappo.layouts import Layout, Layouts, layout_name, layout_of
 from mappo.models.embedding import Features, SparseFeatures, is_embedded
-from mappo.models.moments import RunningMoments
+from mappo.models.extremes import SAMPLE, scattered, varied_sample
+from mappo.models.normalizer import Normalizer
 from mappo.models.replayable import replayable
 from mappo.padding import Padded, PaddedGraph
 from mappo.spaces import Leaf, children, leaves, nest
 from mappo.system.ranks import ALONE, Ranks
 from mappo.trees import Path, Tree, tree_get, tree_map
 
-CLIP = 10.0  # standard deviations
 LARGEST_SIDE = 128  # larger images are averaged down first
 BLOCK = 1 << 21  # numbers that the statistics take in at a time on a CPU, for its cache
 GRID_SAMPLE = 1 << 22  # numbers per update from which a grid's statistics are taken
@@ -33,22 +35,32 @@ class Featurizer(nn.Module):
     lowest: Tensor
     highest: Tensor
 
-    def __init__(self, space: Space, normalize: bool) -> None:
+    def __init__(
+        self, space: Space, normalize: bool, layouts: Layouts | None = None, root: Path = ()
+    ) -> None:
+        """`root` is the path of `space` in the space whose arrays `layouts` names."""
         super().__init__()
+        layouts = layouts or {}
         self.space, self.normalize = space, normalize
         self.leaves = leaves(space)
         self.block = BLOCK
         self.frozen = False  # whether training leaves the statistics as they are
-        self.grids = nn.ModuleList(Grid(leaf, normalize) for leaf in self.leaves if is_grid(leaf))
-        self.lists = nn.ModuleList(_lists(space, (), normalize))
-        self.reads_tree = not all(map(is_flat, self.leaves))  # the vector leaves something out
-        flat = [leaf for leaf in self.leaves if leaf.size and is_flat(leaf)]
+        self.grids = nn.ModuleList(Grid(*x, normalize) for x in grid_leaves(space, layouts, root))
+
+        def of_items(item: Space, path: Path) -> Featurizer:
+            return Featurizer(item, normalize, layouts, (*root, *path))
+
+        self.lists = nn.ModuleList(_lists(space, (), of_items))
+        self.reads_tree = bool(self.grids or self.lists)  # the vector leaves something out
+        flat = [leaf for leaf in flat_leaves(space, layouts, root) if leaf.size]
         self._numbers = _buckets([x for x in flat if not x.one_hot and not _is_binary(x)])
         self._bits = _buckets([x for x in flat if not x.one_hot and _is_binary(x)])
         self._categories = _buckets([x for x in flat if x.one_hot])
         self.width = sum(leaf.flat_width for leaf in flat)
         self.sparse = is_embedded(self.leaves)
-        self.moments = RunningMoments(sum(x.size for bucket in self._numbers for x in bucket))
+        numbers = [leaf for bucket in self._numbers for leaf in bucket]
+        precise = normalize and any(map(_is_precise, numbers))
+        self.moments = Normalizer(sum(x.size for x in numbers), precise)
 
         categories = [leaf for bucket in self._categories for leaf in bucket]
         edges = torch.tensor([0, *accumulate(n for leaf in categories for n in leaf.choices)])
@@ -68,15 +80,15 @@ class Featurizer(nn.Module):
     @property
     def moves(self) -> bool:
         """Whether it has statistics that training will change."""
-        has_any = any(isinstance(x, RunningMoments) and len(x.shift) for x in self.modules())
+        has_any = any(isinstance(x, Normalizer) and len(x.shift) for x in self.modules())
         return has_any and self.normalize and not self.frozen
 
     def forward(self, tree: Tree, observed: Tensor, masked: bool = True) -> Features:
         """`[..., width]` for `observed [...]`, with zeros where that is false, if `masked`."""
         parts = []
         if self._numbers:
-            numbers = _gather(tree, self._numbers, observed.ndim, torch.float32)
-            parts.append(self.moments(numbers).clamp_(-CLIP, CLIP) if self.normalize else numbers)
+            numbers = _gather(tree, self._numbers, observed.ndim, self.moments.dtype)
+            parts.append(self.moments(numbers) if self.normalize else numbers)
         if self._bits:
             parts.append(_gather(tree, self._bits, observed.ndim, torch.float32))
         if not self._categories:
@@ -123,8 +135,8 @@ class Featurizer(nn.Module):
     def fit(self, tree: Tree, observed: Tensor) -> None:
         """Forget the statistics, and learn them from these observations alone."""
         for moments in self.modules():
-            if isinstance(moments, RunningMoments):
-                moments.load_state_dict(RunningMoments(len(moments.shift)).state_dict())
+            if isinstance(moments, Normalizer):
+                moments.load_state_dict(Normalizer(len(moments.shift)).state_dict())
         self.update(tree, observed)
 
     def update(self, tree: Tree, observed: Tensor, ranks: Ranks = ALONE) -> None:
@@ -133,11 +145,10 @@ class Featurizer(nn.Module):
             return
         if self._numbers:
             steps = max(1, self.block // (observed[0].numel() * len(self.moments.shift)))
+            spaced = slice(None, None, ceil(len(observed) / steps))
+            self.moments.survey(varied_sample(*self._rows(tree, observed, spaced)), ranks)
             for start in range(0, len(observed), steps):  # so that no copy is as large as a rollout
-                rows = slice(start, start + steps)
-                block = tree_map(itemgetter(rows), tree)
-                numbers = _gather(block, self._numbers, observed.ndim, torch.float32)
-                self.moments.update(numbers, observed[rows], ranks, markers=True)
+                self.moments.update(*self._rows(tree, observed, slice(start, start + steps)), ranks)
         for grid in self.grids:
             assert isinstance(grid, Grid)
             grid.update(tree, observed, ranks)
@@ -145,61 +156,85 @@ class Featurizer(nn.Module):
             assert isinstance(items, Items)
             items.update(tree, observed, ranks)
 
+    def misfit(self, tree: Tree, observed: Tensor) -> float:
+        """The mean square of the standardised readings, in the part where that is largest."""
+        if not self.moves:
+            return 0.0
+        found, seen = [0.0], observed.flatten()
+        if self._numbers:
+            numbers, _ = self._rows(tree, observed, slice(None))
+            found.append(_mean_square(self.moments(numbers), seen))
+        found += [_mean_square(grid(tree), seen) for grid in self.grids]
+        for items in self.lists:
+            assert isinstance(items, Items)
+            inner, present = items.read(tree)
+            found.append(items.featurizer.misfit(inner, present & observed[..., None]))
+        return max(found)
+
+    def _rows(self, tree: Tree, observed: Tensor, steps: slice) -> tuple[Tensor, Tensor]:
+        """The numbers of these steps as `[N, width]`, and which rows are observed."""
+        block = tree_map(itemgetter(steps), tree)
+        numbers = _gather(block, self._numbers, observed.ndim, self.moments.dtype)
+        return numbers.flatten(0, -2), observed[steps].flatten()
+
+
+MakeFeaturizer = Callable[[Space, Path], Featurizer]  # for a list's item, at this path
+
 
 @replayable
 class Items(nn.Module):
     """The items of one padded list. They share their statistics, in which padding has no part."""
 
-    def __init__(self, item: Space, path: Path, normalize: bool, part: Path = ()) -> None:
+    def __init__(self, item: Space, path: Path, make: MakeFeaturizer, part: Path = ()) -> None:
         super().__init__()
         self.path, self.part = path, part  # `part` is where `item` lies in each of the list's items
-        self.featurizer = Featurizer(item, normalize)
+        self.featurizer = make(item, (*path, "items", *part))
         self.edges: Path | None = None  # where its edges are, if the items are a graph's nodes
 
     def forward(self, tree: Tree) -> tuple[Tree, Features, Tensor]:
         """The items `[..., capacity, ...]`, their features, and which of them are present."""
-        items, present = self._read(tree)
+        items, present = self.read(tree)
         return items, self.featurizer(items, present), present
 
     def update(self, tree: Tree, observed: Tensor, ranks: Ranks) -> None:
-        items, present = self._read(tree)
+        items, present = self.read(tree)
         self.featurizer.update(items, present & observed[..., None], ranks)
 
-    def _read(self, tree: Tree) -> tuple[Tree, Tensor]:
+    def read(self, tree: Tree) -> tuple[Tree, Tensor]:
         padded = tree_get(tree, self.path)
         return tree_get(padded["items"], self.part), padded["present"]
 
 
-def _lists(space: Space, path: Path, normalize: bool) -> list[Items]:
+def _lists(space: Space, path: Path, make: MakeFeaturizer) -> list[Items]:
     """The outermost lists. A graph has its nodes, and then its edges' features if there are any."""
     if isinstance(space, Padded):
-        return [Items(space.item, path, normalize)]
+        return [Items(space.item, path, make)]
     if isinstance(space, PaddedGraph):
-        nodes, edges = Items(space.node, (*path, "nodes"), normalize), (*path, "edges")
+        nodes, edges = Items(space.node, (*path, "nodes"), make), (*path, "edges")
         nodes.edges = edges
         if space.edge is None:
             return [nodes]
-        return [nodes, Items(space.edge, edges, normalize, ("features",))]
+        return [nodes, Items(space.edge, edges, make, ("features",))]
     parts = children(space) if isinstance(space, Dict | Tuple) else []
-    return [x for key, child in parts for x in _lists(child, (*path, key), normalize)]
+    return [x for key, child in parts for x in _lists(child, (*path, key), make)]
 
 
 @replayable
 class Grid(nn.Module):
     """One image or board, as `[N, C, H, W]` with each channel standardised."""
 
-    def __init__(self, leaf: Leaf, normalize: bool) -> None:
+    def __init__(self, leaf: Leaf, layout: Layout, normalize: bool) -> None:
         super().__init__()
         self.leaf, self.normalize = leaf, normalize
         *stacked, a, b, c = leaf.shape if len(leaf.shape) > 2 else (*leaf.shape, 1)
-        # Two equal neighbours are the sides. Failing that, the channels are the smaller end.
-        self.channels_first = len(leaf.shape) > 2 and a != b and (b == c or a < c)
+        self.channels_first = len(leaf.shape) > 2 and layout == "channels_first"
         self.layout = (prod(stacked), a, b, c)
         channels, height, width = (a, b, c) if self.channels_first else (c, a, b)
         factor = ceil(max(height, width) / LARGEST_SIDE)
         self.pool = (min(factor, height), min(factor, width))
         self.shape = (prod(stacked) * channels, height // self.pool[0], width // self.pool[1])
-        self.moments = RunningMoments(self.shape[0])
+        precise = normalize and self.pool == (1, 1) and _is_precise(leaf)
+        self.moments = Normalizer(self.shape[0], precise)
         self.full_range = 255.0 if leaf.dtype == torch.uint8 and leaf.space.high.max() == 255 else 1
 
     def forward(self, tree: Tree) -> Tensor:
@@ -207,8 +242,7 @@ class Grid(nn.Module):
         if not self.normalize:
             return (x / self.full_range).permute(0, 3, 1, 2)
         # Row by row, since kernels are slow along an axis as short as the channels.
-        shift, scale = (y.repeat(self.shape[2]) for y in (self.moments.shift, self.moments.scale))
-        rows = (x.flatten(2) - shift).div_(scale).clamp_(-CLIP, CLIP)
+        rows = self.moments(x.flatten(2), repeats=self.shape[2])
         return rows.view(x.shape).permute(0, 3, 1, 2)
 
     def update(self, tree: Tree, observed: Tensor, ranks: Ranks) -> None:
@@ -216,31 +250,36 @@ class Grid(nn.Module):
         stride = ceil(rows.numel() / GRID_SAMPLE)
         while gcd(stride, prod(observed.shape[1:])) > 1:  # or it would always meet the same slots
             stride += 1
-        x = self._channels_last(rows[::stride])
-        mask = observed.flatten()[::stride, None, None].expand(x.shape[:-1])
-        self.moments.update(x, mask, ranks, markers=True)
+        x, seen = self._channels_last(rows[::stride]).flatten(1, 2), observed.flatten()[::stride]
+        cells, mask = x.flatten(0, 1), seen[:, None].expand(x.shape[:-1]).flatten()
+        # What one cell of most pictures holds is rare among the cells, but it is no glitch.
+        pictures = scattered(x, seen, min(len(x), SAMPLE // 2))
+        ends = [pictures.nan_to_num(-inf).amax(1), pictures.nan_to_num(inf).amin(1)]
+        self.moments.survey(torch.cat([varied_sample(cells, mask), *ends]), ranks)
+        self.moments.update(cells, mask, ranks)
 
     def _channels_last(self, value: Tensor) -> Tensor:
         order = (0, 3, 4, 1, 2) if self.channels_first else (0, 2, 3, 1, 4)
         x = value.reshape(-1, *self.layout).permute(order).flatten(3)
         if self.pool == (1, 1):
-            return x.contiguous().float()
+            return x.contiguous().to(self.moments.dtype)
         # Whole rows are added up quickly, and leave less to the slow pooling across them.
         (down, across), height = self.pool, self.shape[1]
         x = x[:, : height * down].float().unflatten(1, (height, down)).mean(2)
         return functional.avg_pool2d(x.permute(0, 3, 1, 2), (1, across)).permute(0, 2, 3, 1)
 
 
-def is_grid(leaf: Leaf) -> bool:
-    """A Box of three or more axes, or of two that are both long. A short table is a vector."""
-    if not isinstance(leaf.space, Box) or not leaf.size or leaf.within:
-        return False
-    return len(leaf.shape) > 2 or (len(leaf.shape) == 2 and min(leaf.shape) >= 16)
+def grid_leaves(space: Space, layouts: Layouts, root: Path = ()) -> list[tuple[Leaf, Layout]]:
+    """The pictures and boards outside any list, each with its layout."""
+    found = (x for x in leaves(space) if not x.within)
+    read = ((x, layout_of(x, layout_name((*root, *x.path)), layouts)) for x in found)
+    return [(leaf, layout) for leaf, layout in read if layout != "vector"]
 
 
-def is_flat(leaf: Leaf) -> bool:
-    """Whether it is part of the vector of features. Grids and lists have encoders of their own."""
-    return not is_grid(leaf) and not leaf.within
+def flat_leaves(space: Space, layouts: Layouts, root: Path = ()) -> list[Leaf]:
+    """Those in the vector of features. Grids and lists have encoders of their own."""
+    grids = {leaf.path for leaf, _ in grid_leaves(space, layouts, root)}
+    return [leaf for leaf in leaves(space) if not leaf.within and leaf.path not in grids]
 
 
 def joined(parts: list[Tensor]) -> Tensor:
@@ -254,6 +293,18 @@ def _is_binary(leaf: Leaf) -> bool:
         return True
     whole = not leaf.dtype.is_floating_point
     return bool(whole and leaf.space.low.min() >= 0 and leaf.space.high.max() <= 1)
+
+
+def _is_precise(leaf: Leaf) -> bool:
+    """Whether its readings can have more digits than float32 holds."""
+    if leaf.dtype.is_floating_point:
+        return leaf.dtype == torch.float64
+    return max(-int(leaf.space.low.min()), int(leaf.space.high.max())) > 1 << 24
+
+
+def _mean_square(x: Tensor, kept: Tensor) -> float:
+    """Of the rows of `x [N, ...]` that `kept [N]` marks."""
+    return float(x[kept].square().mean().nan_to_num())
 
 
 def _is_partly_bounded(box: Box) -> bool:

@@ -83,7 +83,8 @@ class Networks(nn.Module):
         state_space = spec.state_space if plan.input == "state" else None
         self.state = None
         if state_space is not None:
-            self.state = Featurizer(state_space, config.model.normalize_observations)
+            normalize = config.model.normalize_observations
+            self.state = Featurizer(state_space, normalize, spec.state_layouts)
         self.reads_state_tree = bool(self.state and self.state.reads_tree)
         self.critic_spec = CriticSpec(
             {name: self.players[name].spec for name in spec.groups},
@@ -110,7 +111,11 @@ class Networks(nn.Module):
             config.critic,
             lambda name: _encoder(self.players[name], 0, config.model, own.of(name)),
             self.state,
-            {name for name in self.players if own.of(name).encoder is not None},
+            {
+                name
+                for name in self.players
+                if own.of(name).encoder is not None or self.players[name].featurizer.reads_tree
+            },
         )
 
     def add_value_head(self, head: str, config: Config, own: OwnModels) -> None:

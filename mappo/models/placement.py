@@ -4,12 +4,9 @@ import torch
 from torch import Tensor
 
 from mappo.models.bounds import Bounds
-from mappo.models.moments import RunningMoments
+from mappo.models.normalizer import Normalizer
 from mappo.models.players import GroupPolicy
-
-
-def has_float64(device: str | torch.device) -> bool:
-    return torch.device(device).type != "mps"
+from mappo.system.devices import has_float64
 
 
 def move_policy(policy: GroupPolicy, device: str | torch.device) -> GroupPolicy:
@@ -22,7 +19,7 @@ def move_policy(policy: GroupPolicy, device: str | torch.device) -> GroupPolicy:
     kept = [
         (module, name, buffer.cpu())
         for module in policy.modules()
-        if isinstance(module, Bounds | RunningMoments)
+        if isinstance(module, Bounds | Normalizer)
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.dtype == torch.float64
     ]

@@ -104,8 +104,8 @@ class Player(nn.Module):
     def __init__(self, group: GroupSpec, normalize: bool, action_range: ActionRange = None) -> None:
         super().__init__()
         self.group = group
-        self.featurizer = Featurizer(group.observation_space, normalize)
         self.codec = ActionCodec(group.action_space, action_range)
+        self.featurizer = Featurizer(group.observation_space, normalize, group.layouts)
         self.spec = ActorSpec(
             group.agents,
             group.observation_space,

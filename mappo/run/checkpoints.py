@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from mappo.errors import MappoWarning, UsageError
+from mappo.layouts import RunLayouts
 from mappo.run.atomic import write_atomically, writing
 from mappo.run.files import DamagedFile, checksum, pack, unpack
 from mappo.run.identity import Identity
@@ -64,6 +65,7 @@ class Checkpoint:
     device: str  # the kind, on which random streams depend
     episodes: list[dict[str, Tensor]]  # each rank's; empty where episodes cannot be saved
     parts: list[dict[str, State | None]]  # each rank's, by name; None if it could not be stored
+    layouts: RunLayouts  # of the arrays that its networks read
     signed: bool = True  # whether this user wrote the parts
 
     def parts_of(self, rank: int) -> dict[str, State | None]:
@@ -94,6 +96,7 @@ class Checkpoint:
             "device": self.device,
             "changed_layers": self.changed_layers,
             "frozen": self.frozen,
+            "layouts": self.layouts,
             "parts": trees,
             "signature": sign([trees, checksum("", tensors)]),
             "experiment": None,
@@ -140,6 +143,7 @@ class Checkpoint:
             shared=tensors,
             changed_layers=dict(run["changed_layers"]),
             frozen=dict(run["frozen"]),
+            layouts={owner: dict(x) for owner, x in run["layouts"].items()},
             device=run["device"],
             parts=parts,
             signed=is_signed([run["parts"], checksum("", own)], run["signature"]),

@@ -1,12 +1,13 @@
 """Groups and their spaces as JSON, so that a policy needs no environment."""
 
 from math import prod
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from mappo.layouts import Layout, arrays, layout_by_shape, layout_of
 from mappo.padding import Padded, PaddedGraph, PaddedOneOf
 from mappo.spaces import Simplex, is_simplex
 from mappo.spec import GroupSpec
@@ -21,19 +22,34 @@ def group_to_json(group: GroupSpec) -> dict[str, Any]:
         "anonymous": group.anonymous,
         "mask_key": group.mask_key,
         "one_hot_actions": group.one_hot_actions,
+        "layouts": {
+            name: layout_of(leaf, name, group.layouts)
+            for name, leaf in arrays(group.observation_space)
+        },
     }
 
 
 def group_from_json(data: dict[str, Any]) -> GroupSpec:
+    observations = space_from_json(data["observation_space"])
     return GroupSpec(
         tuple(_key_from_json(agent) for agent in data["agents"]),
-        space_from_json(data["observation_space"]),
+        observations,
         space_from_json(data["action_space"]),
         data["masked"],
         data["anonymous"],
         str(data["mask_key"]) if data["mask_key"] else None,
         bool(data["one_hot_actions"]),
+        {
+            name: _checked_layout(data["layouts"].get(name) or layout_by_shape(leaf.shape))
+            for name, leaf in arrays(observations)
+        },
     )
+
+
+def _checked_layout(stored: Any) -> Any:
+    if stored not in get_args(Layout):
+        raise ValueError(f"there is no layout {stored!r:.40}")
+    return stored
 
 
 def space_to_json(space: Any) -> dict[str, Any]:

@@ -24,9 +24,11 @@ def upgraded(
     """The contents of a policy or a checkpoint of formats 1 to 3."""
     with suppress(AttributeError, LookupError, TypeError):  # whoever reads it says what is wrong
         document = document | {"policy": _whole_description(document["policy"])}
+    tensors = tensors | _normalizer_tensors(tensors)
     if "checkpoint" not in document:
         return document, tensors
-    run = {"changed_layers": {}, "frozen": {}, "experiment": None} | document["checkpoint"]
+    run = {"changed_layers": {}, "frozen": {}, "experiment": None, "layouts": {}}
+    run |= document["checkpoint"]
     if experiment := run["experiment"]:
         as_it_was = {"samples_in_training": True}  # whatever its own mode
         held = {k: _whole_description(x) | as_it_was for k, x in experiment["opponents"].items()}
@@ -76,6 +78,10 @@ def with_declared_ranges(
         elif re.search(r"[./]codec\.bounds\.", name):
             added[name] = live[name]
     return {**saved, **added}
+def in_every_format(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    """Those by which a policy is recognised, so that a checksum from an earlier release holds."""
+    added = (".moments.extremes", ".moments.origin")
+    return {name: x for name, x in tensors.items() if not name.endswith(added)}
 
 
 def with_slot_names(config: Config) -> Config:
@@ -138,12 +144,26 @@ def sweep_settings(stored: dict[str, str]) -> dict[str, str]:
 
 def _whole_description(policy: dict[str, Any]) -> dict[str, Any]:
     """Earlier formats left out what had its default."""
-    defaults = {"mask_key": None, "one_hot_actions": False}
+    defaults = {"mask_key": None, "one_hot_actions": False, "layouts": {}}
     groups = {name: defaults | group for name, group in policy["groups"].items()}
     declared = {"action_range": None}
     models = {name: declared | x for name, x in policy.get("group_models", {}).items()}
     filled = {"groups": groups, "model": declared | policy["model"], "group_models": models}
     return {"changed_layers": {}, "mode": "greedy"} | policy | filled
+
+
+def _normalizer_tensors(tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
+    """Normalisers had no origin and no extremes. The latter are taken to lie around the mean."""
+    added = {}
+    for name, shift in tensors.items():
+        if found := re.fullmatch(r"(.*\b(featurizer|state|grids\.\d+)\.moments\.)shift", name):
+            with suppress(LookupError, RuntimeError):  # whoever reads it says what is wrong
+                mean, std = tensors[found[1] + "mean"], tensors[found[1] + "variance"].sqrt()
+                signs, steps = mean.new_tensor([[1], [-1]]), mean.new_tensor([[[2]], [[1]]])
+                extremes = signs * mean[..., None, None, :] + steps * std[..., None, None, :]
+                added[found[1] + "extremes"] = extremes
+                added[found[1] + "origin"] = shift.new_zeros(shift.shape)
+    return added
 
 
 def _filled_places(tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:

@@ -13,15 +13,16 @@ from mappo.config.keys import ModelConfig
 from mappo.errors import UsageError, listing
 from mappo.groups import is_group_name
 from mappo.models.changes import changed_layers, list_changes
-from mappo.models.features import is_flat
+from mappo.models.features import flat_leaves
 from mappo.models.hooks import forward_hooks, hook_name, hooked_layers
 from mappo.models.networks import Maker, OwnModels, build_policy
 from mappo.models.players import GroupPolicy
+from mappo.run import migrations
 from mappo.run.description import entries, group_from_json, group_to_json
 from mappo.run.files import DamagedFile, checksum, unpack
 from mappo.run.record import CONFIG, RECORD
 from mappo.run.trust import Untrusted, allow_model
-from mappo.spaces import flat_width, leaves
+from mappo.spaces import flat_width
 from mappo.spec import GroupSpec
 from mappo.system.imports import load_object
 from mappo.system.torch_state import borrowed_torch_stream
@@ -45,7 +46,7 @@ class SavedPolicy:
 
     @property
     def checksum(self) -> str:
-        return checksum("", self.tensors)
+        return checksum("", migrations.in_every_format(self.tensors))
 
     @property
     def mode(self) -> Mode:
@@ -192,7 +193,7 @@ def _fewest_weights(group: GroupSpec, config: ModelConfig) -> int:
         if config.memory == "none"
         else config.memory_size * (config.memory_size + config.hidden[-1])
     )
-    inputs = sum(x.flat_width for x in leaves(group.observation_space) if is_flat(x))
+    inputs = sum(x.flat_width for x in flat_leaves(group.observation_space, group.layouts))
     head = flat_width(group.action_space) * (config.memory_size if memory else config.hidden[-1])
     return memory + head + sum(a * b for a, b in pairwise([inputs, *config.hidden]))
 

@@ -98,7 +98,9 @@ def _anywhere(config: Config) -> Config:
 def _plan_on_gpu(config: Config, parts: RunParts) -> Plan:
     """The plan that the run will make, on the roomiest GPU that it may get."""
     memory = max((gpu.memory for gpu in usable(config.device)), key=lambda memory: memory.free)
-    draft = draft_plan(config, parts.source, torch.device("cuda"), parts.own, memory)
+    draft = draft_plan(
+        config, parts.source, torch.device("cuda"), parts.own, memory, parts.setup.arrays
+    )
     return finish_plan(draft, parts.source, parts.plan.sizes)  # as the networks were built
 
 

@@ -18,6 +18,10 @@ class DeviceMemory:
     total: int
 
 
+def has_float64(device: str | torch.device) -> bool:
+    return torch.device(device).type != "mps"
+
+
 def device_memory(device: torch.device) -> DeviceMemory:
     """Each rank has a GPU of its own, but the ranks of one machine share the host's memory."""
     if device.type == "cuda":

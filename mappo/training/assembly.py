@@ -69,7 +69,7 @@ def assemble(
         ranks.take_gpu(origin.config.device)
         watches = undo.enter_context(_watches(ranks, origin.config))
         with torch_threads(1):  # so that the first weights depend on the seed alone
-            parts = build_parts(origin.config, env, own, ranks, resumed=resumed is not None)
+            parts = build_parts(origin.config, env, own, ranks, resumed=resumed)
             named = MappingProxyType(parts.build_callbacks() | passed)
         hooks = Hooks(named.values())
         parts.add_value_heads(hooks.value_heads, ranks)

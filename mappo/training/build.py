@@ -14,6 +14,7 @@ from mappo.inference.players import Setup, held_opponents, load_players
 from mappo.models.checks.behaviour import check_models
 from mappo.models.networks import Networks, OwnModels, require_float32
 from mappo.models.players import Player
+from mappo.run.checkpoints import Checkpoint
 from mappo.run.policy_file import BUILT_IN, ROLES, SavedPolicy, code_key
 from mappo.run.trust import allow_config
 from mappo.system.devices import resolve_device
@@ -78,7 +79,7 @@ def build_parts(
     own: OwnModels,
     ranks: Ranks = ALONE,
     *,
-    resumed: bool = False,
+    resumed: Checkpoint | None = None,
 ) -> RunParts:
     if env is None and config.env.id is None:
         raise UsageError("No environment was given. Set env.id, or pass env= to the Trainer.")
@@ -98,15 +99,16 @@ def _build(
     own: OwnModels,
     ranks: Ranks,
     held: dict[str, SavedPolicy],
-    resumed: bool,
+    resumed: Checkpoint | None,
 ) -> RunParts:
     callbacks = callback_makers(config)
     ranks.take_gpu(config.device)
     device = resolve_device(config.device)
     if ranks.size > 1:  # all ranks share one config, so it must not name the GPU of one
         device = torch.device(device.type)
-    setup = load_players(config, device, env=env, held=held, new_run=not resumed)
-    draft = ranks.gather(draft_plan(config, setup.source, device, own))[0]
+    layouts = resumed.layouts if resumed else None
+    setup = load_players(config, device, env=env, held=held, new_run=not resumed, layouts=layouts)
+    draft = ranks.gather(draft_plan(config, setup.source, device, own, arrays=setup.arrays))[0]
     with borrowed_torch_stream():
         torch.default_generator.manual_seed(stream_seed(draft.seed, "weights"))
         with WeightLimit(draft.config, draft.spec, draft.memory.free):

@@ -23,12 +23,14 @@ from mappo.algorithm.metrics import reported_sums
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.schedules import Rates, progress, scheduled
 from mappo.algorithm.shaping import add_shaping, shaping_share
+from mappo.inference.array_layouts import layouts_of
 from mappo.replay.cuda_recorder import CudaRecorder
 from mappo.system.ranks import ALONE, Ranks
 from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import torch_threads
 from mappo.training.build import RunParts
 from mappo.training.curves import Curves
+from mappo.training.first_rollout import statistics_keeping_up
 from mappo.training.loop_parts import (
     collector_and_learner,
     league_of,
@@ -44,6 +46,7 @@ from mappo.training.staggering import STATE_KEYS, Cuts, Staggering
 from mappo.trees import named_leaves, tree_map, with_leaves
 
 Ended = tuple[dict[str, Tensor], Tensor]  # as `by_start` gives it
+Collected = tuple[dict[str, Episodes], Any, dict[str, Tensor], Ended, Tensor]
 
 
 class Loop:
@@ -61,6 +64,7 @@ class Loop:
         self.config, self.networks, self.ranks, self.env_steps = config, networks, ranks, env_steps
         self.seconds = 0.0  # of the run so far, which its owner counts
         self.steps_per_update = plan.envs * plan.length * ranks.size
+        self.layouts = layouts_of(plan.spec)
         self._parts, self._on_advantages, self._history = parts, on_advantages, history
         self._own_keys = own_ppo_keys(config)
         self._rivals = rival_check(parts, ranks) if env_steps == 0 else None
@@ -103,7 +107,7 @@ class Loop:
             self.league.prepare(self.env_steps, self.collector.view.first)
         self._notice_requests()
         with self.env_streams(), torch_threads(rollout_threads(self._parts, self.env)):
-            self.episodes, games, sums, ended, fault = self._phases.collect(self._collect)
+            self.episodes, games, sums, ended, fault = self._collect_in_phase()
         sums = sum_over_ranks(sums | self._restarts() | {"fault": fault}, self.ranks)
         if self._rivals:
             self._rivals.watch(rollout)
@@ -199,7 +203,13 @@ class Loop:
         """For episodes that the curves have not followed from their start."""
         self.curves.restart(self.collector.view.first.cpu().numpy(), self.env_steps)
 
-    def _collect(self) -> tuple[dict[str, Episodes], Any, dict[str, Tensor], Ended, Tensor]:
+    def _collect_in_phase(self) -> Collected:
+        if self.env_steps or not any(x.moves for x in self.networks.featurizers()):
+            return self._phases.collect(self._collect)
+        with statistics_keeping_up(self.collector, self.ranks):  # which cannot be replayed
+            return self._collect()
+
+    def _collect(self) -> Collected:
         """Returns the episodes, a league's games, each mean's `[sum, count]` over steps, the
         metrics of the episodes that ended, and a fault flag."""
         rollout, episodes = self.collector.collect(), {}

@@ -3,12 +3,12 @@
 import os
 import secrets
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import sqrt
 from typing import Any
 
 import torch
-from gymnasium import Space
 
 from mappo.adapters.source import EnvSource
 from mappo.algorithm.schedules import ENTROPY, ENTROPY_WITH_TURNS
@@ -16,10 +16,11 @@ from mappo.config import Config
 from mappo.config.keys import RolloutConfig, for_group, is_from_preset, own_keys
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import as_globs, assign_groups, single_out
+from mappo.inference.array_layouts import ArrayReading, with_layouts
 from mappo.league.sides import LeagueSides, league_sides
-from mappo.models.features import LARGEST_SIDE, is_grid
+from mappo.models.features import LARGEST_SIDE, grid_leaves
 from mappo.models.networks import OwnModels
-from mappo.spaces import flat_width, leaves
+from mappo.spaces import flat_width
 from mappo.spec import EnvSpec, GroupSpec
 from mappo.system.cpus import cpu_allowance, is_torchruns, local_ranks
 from mappo.system.devices import DeviceMemory, device_memory
@@ -91,10 +92,11 @@ def draft_plan(
     device: torch.device,
     own: OwnModels,
     memory: DeviceMemory | None = None,
+    arrays: Sequence[ArrayReading] = (),
 ) -> Draft:
     """If the device's `memory` is given, the device itself is not touched."""
     grouped = assign_groups(source.spec, config.groups)
-    spec = single_out(grouped, config.fixed)
+    spec = with_layouts(single_out(grouped, config.fixed), arrays)
     if not set(spec.groups) - set(config.fixed):
         raise UsageError(
             "Every group is fixed, so there is nothing to train. Leave one out of `fixed`, or fix "
@@ -177,7 +179,7 @@ def _critic(
         )
     # A model of the user's may count on the state.
     repeats = source.state_repeats and not own
-    oversized = own.critic is None and _largest_picture(spec.state_space) > joint
+    oversized = own.critic is None and _largest_picture(spec) > joint
     kind = keys.input
     if kind == "auto":
         if keys.pool in ("mean", "attention"):
@@ -215,10 +217,10 @@ def _critic(
     return chosen
 
 
-def _largest_picture(space: Space | None) -> int:
-    """The numbers in its largest grid of those that are too large for a CNN to read as they are."""
-    found = [] if space is None else leaves(space)
-    return max((x.size for x in found if is_grid(x) and max(x.shape) > LARGEST_SIDE), default=0)
+def _largest_picture(spec: EnvSpec) -> int:
+    """The numbers in the state's largest grid of those too large for a CNN to read as they are."""
+    found = [] if spec.state_space is None else grid_leaves(spec.state_space, spec.state_layouts)
+    return max((x.size for x, _ in found if max(x.shape) > LARGEST_SIDE), default=0)
 
 
 def _entropies(config: Config, source: EnvSource) -> dict[str, tuple[Any, str]]:

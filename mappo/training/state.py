@@ -118,6 +118,7 @@ class TrainState:
             device=loop.generator.device.type,
             episodes=episodes,
             parts=parts,
+            layouts=loop.layouts,
         )
         return checkpoint, problem
 

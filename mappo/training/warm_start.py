@@ -102,6 +102,9 @@ def _take_actor(
         raise _Misfit(f"its model.activation is {config.activation}. Use the same here.")
     built_in = isinstance(model.actor, Actor)
     may_read_features = not built_in or isinstance(model.actor.encoder, DefaultEncoder)
+    for path, layout in old.layouts.items() if may_read_features else ():
+        if model.group.layouts.get(path, layout) != layout:
+            raise _Misfit(f"it reads an array in another way. Set model.layout.{path}={layout}.")
     if mismatch(_under(STATISTICS, live), _under(STATISTICS, saved)):
         live, saved = (
             {k: x for k, x in each.items() if not k.startswith(STATISTICS)}

@@ -41,8 +41,8 @@ def test_a_grids_channels_are_found(shape, channels_first):
 
 def test_channels_first_and_last_give_one_picture():
     pictures, seen = torch.rand(6, 2, 4, 5) * torch.tensor([1, 100])[:, None, None], []
-    for x in (pictures, pictures.permute(0, 2, 3, 1)):
-        featurizer = Featurizer(Box(0, 100, x.shape[1:]), True)
+    for x, layout in ((pictures, "first"), (pictures.permute(0, 2, 3, 1), "last")):
+        featurizer = Featurizer(Box(0, 100, x.shape[1:]), True, {"all": f"channels_{layout}"})
         featurizer.update(x, torch.ones(6, dtype=torch.bool))
         seen.append(featurizer.grids[0](x))
     variance, mean = torch.var_mean(pictures, (0, 2, 3), correction=0, keepdim=True)

@@ -1,5 +1,6 @@
 """The rules of foraging."""
 
+from dataclasses import replace
 from math import cos, nan, sin, tau
 from typing import Any
 
@@ -52,7 +53,7 @@ class Foraging(Lockstep):
         self._sight = (GridSight if given.grid_observation else ListSight)(given, field)
         agents = team("agent", given.players, self._sight.space, Discrete(len(ACTIONS)))
         super().__init__(
-            EnvSpec({"agent": agents}),
+            EnvSpec({"agent": replace(agents, layouts={"all": "channels_first"})}),
             num_envs,
             device,
             length=given.max_episode_steps,

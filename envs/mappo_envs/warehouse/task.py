@@ -1,6 +1,7 @@
 """The warehouse's rules."""
 
 import warnings
+from dataclasses import replace
 from math import nan
 from typing import Any
 
@@ -75,8 +76,9 @@ class Warehouse(Lockstep):
         self._sensors = Sensors(given, floor)
         self._seen = tree_map(Tensor.contiguous, self._sensors.read(self.robots, self.shelves))
         actions = MultiDiscrete([5] + [2] * bits) if bits else Discrete(5)
+        agents = team("agent", A, self._sensors.space(), actions)
         super().__init__(
-            EnvSpec({"agent": team("agent", A, self._sensors.space(), actions)}),
+            EnvSpec({"agent": replace(agents, layouts={"all": "channels_first"})}),
             B,
             device,
             length=given.max_steps,

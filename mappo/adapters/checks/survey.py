@@ -15,6 +15,7 @@ from mappo.adapters.apis.play import RandomEpisodes
 from mappo.adapters.apis.report import Report
 from mappo.adapters.apis.rllib import natural_order
 from mappo.adapters.checks.missed_masks import keys_given, unread_masks, unread_states
+from mappo.adapters.checks.package_layouts import with_package_layouts
 from mappo.adapters.checks.state import repeats_observations, working_state_space
 from mappo.adapters.checks.traces import has_turns, is_zero_sum, step_seconds
 from mappo.adapters.probe import Play, Reading, probe
@@ -132,7 +133,7 @@ class _Survey:
             )
             for name, group in auto_groups(spaces).items()
         }
-        return EnvSpec(groups, self._state_space)
+        return with_package_layouts(EnvSpec(groups, self._state_space), self._game.env)
 
     def check_keys(self) -> None:
         """A key that finds nothing is refused, so that a slip of the pen cannot pass unnoticed."""

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from mappo.adapters.masks import MaskReader
+from mappo.layouts import Layouts
 from mappo.spaces import leaves
 
 LIVE, OBSERVED, ACTING, FIRST = range(4)  # the rows of a view's flags
@@ -29,6 +30,7 @@ class GroupLayout:
     anonymous: bool
     mask_key: str | None
     one_hot_actions: bool
+    layouts: Layouts
     columns: slice  # of the arrays that span every group
 
 

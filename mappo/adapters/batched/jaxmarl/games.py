@@ -9,6 +9,8 @@ from jax import Array
 from jaxmarl import environments
 from jaxmarl.environments.smax.heuristic_enemy_smax_env import EnemySMAX
 
+from mappo.layouts import Layout
+
 
 class JaxGame:
     """What JaxMARL's base class promises. Lists and the axis `A` follow the order of `agents`."""
@@ -16,6 +18,7 @@ class JaxGame:
     turn_based = False
     compiles_slowly = False  # so that optimising its step in full would cost more than it saves
     guesses_time_limit = True
+    picture_layout: Layout | None = None  # of its arrays of three or more axes
 
     def __init__(self, env: Any) -> None:
         self.env, self.agents = env, list(env.agents)
@@ -113,7 +116,11 @@ class JaxNav(JaxGame):
         return None  # it gives two ones, whatever its actions are
 
 
-class Storm(JaxGame):
+class GridGame(JaxGame):
+    picture_layout = "channels_last"
+
+
+class Storm(GridGame):
     """These take actions by position, and one of them would take a dict's keys for the actions."""
 
     def joint_action(self, actions: list[Any]) -> Any:
@@ -131,6 +138,7 @@ _FAMILIES: dict[Any, type[JaxGame]] = {
     environments.Hanabi: Hanabi,
     environments.SwitchRiddle: SwitchRiddle,
     environments.JaxNav: JaxNav,
+    (environments.Overcooked, environments.OvercookedV2, environments.CoinGame): GridGame,
     (environments.InTheGrid, environments.InTheGrid_2p, environments.InTheMatrix): Storm,
 }
 

@@ -16,7 +16,7 @@ from mappo.adapters.mask_names import UNREAD, mask_members, sounds_like_a_mask
 from mappo.errors import UsageError
 from mappo.groups import auto_groups
 from mappo.spaces import choices, leaves, nest
-from mappo.spec import EnvSpec
+from mappo.spec import EnvSpec, with_pictures_as
 from mappo.trees import Tree
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
@@ -45,7 +45,8 @@ def find_spec(game: JaxGame) -> EnvSpec:
         name: replace(group, masked=masks is not None and bool(choices(group.action_space)))
         for name, group in auto_groups(pairs).items()
     }
-    return EnvSpec(groups, None if world is None else _observation_space(world, None))
+    spec = EnvSpec(groups, None if world is None else _observation_space(world, None))
+    return with_pictures_as(game.picture_layout, spec) if game.picture_layout else spec
 
 
 def action_shapes(spec: EnvSpec) -> dict[str, Tree]:
