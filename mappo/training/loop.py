@@ -206,7 +206,10 @@ class Loop:
     def _collect_in_phase(self) -> Collected:
         if self.env_steps or not any(x.moves for x in self.networks.featurizers()):
             return self._phases.collect(self._collect)
-        with statistics_keeping_up(self.collector, self.ranks):  # which cannot be replayed
+        return self._phases.collect_first(self._collect_keeping_up)
+
+    def _collect_keeping_up(self) -> Collected:
+        with statistics_keeping_up(self.collector, self.ranks):
             return self._collect()
 
     def _collect(self) -> Collected:

@@ -72,6 +72,19 @@ class Phases:
         with products(collector.kernels if self._on_tape else None):  # a tape skips this setting
             return replayed(method)
 
+    def collect_first(self, method: Callable[[], T]) -> T:
+        """For a first rollout that differs from the later ones, and so must not become their tape.
+
+        A graph's first call runs as written anyway.
+        """
+        if not self._on_tape or self._graph:
+            return self.collect(method)
+        replay, self._collector.replay = self._collector.replay, AS_WRITTEN
+        try:
+            return method()
+        finally:
+            self._collector.replay = replay
+
     def task_changed(self) -> None:
         """A graph holds a task's Python numbers as they were, so it is captured again."""
         if self._graph:

@@ -1,6 +1,5 @@
 """How arrays are read: as set, declared or assumed, and ever after as they were trained."""
 
-import json
 from math import inf
 
 import gymnasium
@@ -144,9 +143,7 @@ def as_format_3(path):
     for experiment in filter(None, [document.get("checkpoint", {}).get("experiment")]):
         experiment.pop("variables")
     tensors = {k: x for k, x in tensors.items() if not k.endswith((".extremes", ".origin"))}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "FORMAT", 3)
-        path.write_bytes(files.pack(json.loads(json.dumps(document)), tensors))
+    path.write_bytes(files.pack(document | {"format": 3}, tensors))
 
 
 def test_an_earlier_run_keeps_the_layout_that_its_shape_gave_it(tmp_path, monkeypatch):
