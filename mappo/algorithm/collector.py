@@ -26,6 +26,7 @@ States = dict[str, ActorState]
 Actors = dict[str, Callable[..., PolicyStep]]  # each group's `Player.step`, or its replay
 Actions = dict[str, Tree]
 StepEnv = Callable[[View, Actions], TimeStep]
+Watch = Callable[[View, Callable[[], None]], None]  # gets each view, and what values all before it
 
 
 class OtherPlayers(Protocol):
@@ -87,7 +88,7 @@ class Collector:
             x[envs] = new[path][envs]
 
     @torch.no_grad()
-    def collect(self) -> Rollout:
+    def collect(self, watch: Watch | None = None) -> Rollout:
         """Step every environment `length` times, and value all that was seen."""
         rollout, view, states = self.rollout, self.view, self.states
         seen = replace(rollout.inputs, stored_state_features=None)  # the valuation makes those
@@ -112,6 +113,8 @@ class Collector:
             if step.final is not None:  # someone was truncated, and is bootstrapped
                 final = self._critic_inputs(actors, before_reset(step), states)
                 store(rollout.final_values, t, critic.after(t + 1, final))
+            if watch:
+                watch(view, partial(critic.catch_up, t + 1))
 
         critic.catch_up(self.length)
         last = critic.after(self.length, self._critic_inputs(actors, self._own(view), states))

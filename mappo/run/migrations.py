@@ -27,7 +27,7 @@ def upgraded(
     tensors = tensors | _normalizer_tensors(tensors)
     if "checkpoint" not in document:
         return document, tensors
-    run = {"changed_layers": {}, "frozen": {}, "experiment": None, "layouts": {}}
+    run: dict[str, Any] = {"changed_layers": {}, "frozen": {}, "experiment": None, "layouts": {}}
     run |= document["checkpoint"]
     if experiment := run["experiment"]:
         as_it_was = {"samples_in_training": True}  # whatever its own mode
@@ -144,7 +144,7 @@ def sweep_settings(stored: dict[str, str]) -> dict[str, str]:
 
 def _whole_description(policy: dict[str, Any]) -> dict[str, Any]:
     """Earlier formats left out what had its default."""
-    defaults = {"mask_key": None, "one_hot_actions": False, "layouts": {}}
+    defaults: dict[str, Any] = {"mask_key": None, "one_hot_actions": False, "layouts": {}}
     groups = {name: defaults | group for name, group in policy["groups"].items()}
     declared = {"action_range": None}
     models = {name: declared | x for name, x in policy.get("group_models", {}).items()}

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from mappo.adapters.reach import Request
 from mappo.algorithm.batch import Estimates
+from mappo.algorithm.collector import Watch
 from mappo.algorithm.editing import edit_rollout
 from mappo.algorithm.episodes import EpisodeLog, Episodes, at_last_steps, by_start
 from mappo.algorithm.execution import AS_WRITTEN
 from mappo.algorithm.faults import any_fault, name_fault, name_non_finite_loss
+from mappo.algorithm.first_rollout import keep_up
 from mappo.algorithm.loss_inputs import NO_TERMS, Terms
 from mappo.algorithm.metrics import reported_sums
 from mappo.algorithm.rollout import Rollout
@@ -30,7 +32,6 @@ from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import torch_threads
 from mappo.training.build import RunParts
 from mappo.training.curves import Curves
-from mappo.training.first_rollout import statistics_keeping_up
 from mappo.training.loop_parts import (
     collector_and_learner,
     league_of,
@@ -206,16 +207,13 @@ class Loop:
     def _collect_in_phase(self) -> Collected:
         if self.env_steps or not any(x.moves for x in self.networks.featurizers()):
             return self._phases.collect(self._collect)
-        return self._phases.collect_first(self._collect_keeping_up)
+        watch = partial(keep_up, self.networks, self.ranks)
+        return self._phases.collect_first(partial(self._collect, watch))
 
-    def _collect_keeping_up(self) -> Collected:
-        with statistics_keeping_up(self.collector, self.ranks):
-            return self._collect()
-
-    def _collect(self) -> Collected:
+    def _collect(self, watch: Watch | None = None) -> Collected:
         """Returns the episodes, a league's games, each mean's `[sum, count]` over steps, the
         metrics of the episodes that ended, and a fault flag."""
-        rollout, episodes = self.collector.collect(), {}
+        rollout, episodes = self.collector.collect(watch), {}
         abandoned, reported = self.collector.abandoned, self.collector.metrics
         sums, means = reported_sums(reported), {}
         games = self.league and self.league.opponents.settle(rollout, abandoned)
