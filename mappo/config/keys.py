@@ -18,13 +18,13 @@ from mappo.config.section import DOTTED, Section, keys_of, some_keys
 from mappo.config.settings import Setting, apply, read_settings
 from mappo.config.values import NUMBER, Choice, Flag, Interval, Numbers, Plain, Text, Texts
 from mappo.errors import UsageError
-from mappo.layouts import Layout
 
 Auto = Choice[Literal["auto"]]
 Count = Annotated[int, Field(ge=1), NUMBER]
 Positive = Annotated[float, Field(gt=0), NUMBER]
 NonNegative = Annotated[float, Field(ge=0), NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), NUMBER]
+Layout = Annotated[Choice[Literal["vector", "channels_first", "channels_last"]], DOTTED]
 Globs = dict[Text, Texts]
 GLOB_KEYS = ("groups", "env.teams", "league.sides")  # each is one value, though a mapping
 DeviceName = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:(0|[1-9][0-9]?))?)$")]
@@ -163,7 +163,7 @@ class ModelConfig(Section):
         "The part of a Box that the policy acts in; auto measures a size if the bounds are wide",
     )
     normalize_observations: Flag = key(True, "Standardise Box inputs by running statistics")
-    layout: dict[Text, Annotated[Choice[Layout], DOTTED]] = key(
+    layout: dict[Text, Layout] = key(
         {}, "model.layout.PATH says how that array is read; PATH is as in env.drop, or all"
     )
     freeze_statistics: Flag = key(False, "Keep the observation statistics as loaded or fitted")
