@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from mappo.models.moments import RunningMoments
+from mappo.models.value_normalizer import ValueNormalizer
 
 
-def test_any_batches_give_numpys_moments_of_the_kept_rows():
+@pytest.mark.parametrize(("size", "offset"), [(1e-3, 0), (1, -5), (10, 1e6)])
+def test_any_batches_give_numpys_moments_of_the_kept_rows(size, offset):
     torch.manual_seed(0)
-    moments, kept = RunningMoments(3), []
+    moments, kept = ValueNormalizer(), []
     for index, rows in enumerate([1, 50, 4, 700, 9]):
-        x = (torch.randn(rows, 2, 3) + index) * torch.tensor([1e-3, 1, 10])
-        x += torch.tensor([0, -5, 1e6])
+        x = (torch.randn(rows, 2, 1) + index) * size + offset
         mask = torch.rand(rows, 2) < (0.7 if index != 2 else 0)
         kept.append(x[mask].double().numpy())
         moments.update(x.masked_fill(~mask[..., None], nan), mask)
@@ -26,17 +26,17 @@ def test_any_batches_give_numpys_moments_of_the_kept_rows():
 @pytest.mark.parametrize("value", [0, 1e-9, 0.1, 1234.567, 1e6 + 0.3])
 @pytest.mark.parametrize("rows", [3, 100_000])
 def test_the_rounding_of_a_constant_is_not_taken_for_spread(value, rows):
-    moments, x = RunningMoments(2), torch.full((rows, 2), float(value))
+    moments, x = ValueNormalizer(), torch.full((rows, 1), float(value))
     for _ in range(3):
         moments.update(x, torch.ones(rows, dtype=torch.bool))
-        assert moments.scale.tolist() == [1, 1]
+        assert moments.scale.tolist() == [1]
         assert moments(x).abs().max() <= 1e-6 * value
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e-9, 1e12, 1e20, 1e38])
 def test_any_order_of_magnitude_is_standardised_alike(size):
     torch.manual_seed(0)
-    moments, x = RunningMoments(2), torch.rand(3, 500, 2) * torch.tensor([3, -1])
+    moments, x = ValueNormalizer(), -3 * torch.rand(3, 500, 1)
     for batch in x:
         moments.update(batch * size, torch.ones(500, dtype=torch.bool))
     variance, mean = torch.var_mean(x, (0, 1), correction=0)
@@ -44,6 +44,6 @@ def test_any_order_of_magnitude_is_standardised_alike(size):
 
 
 def test_no_rows_change_nothing():
-    moments, x = RunningMoments(1), torch.tensor([[4.0]])
+    moments, x = ValueNormalizer(), torch.tensor([[4.0]])
     moments.update(x, torch.tensor([False]))
     assert moments(x) == 4

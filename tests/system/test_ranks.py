@@ -114,7 +114,11 @@ def test_two_ranks_compute_what_one_process_does_on_the_joined_data(model):
     metrics = loop.learner.update(joined, scheduled(loop.config.ppo, 0))
 
     close = {"rtol": 1e-4, "atol": 1e-6}
-    torch.testing.assert_close(loop.shared_state(), one["end"], **close)
+    # A normaliser's extremes come from a sample on each rank. What follows from them must agree.
+    exact = [name for name in one["end"] if not name.endswith(".extremes")]
+    alone = loop.shared_state()
+    assert alone.keys() == one["end"].keys()
+    torch.testing.assert_close(*({k: x[k] for k in exact} for x in (alone, one["end"])), **close)
     advantages = torch.cat([one["advantages"], other["advantages"]]).sort().values
     torch.testing.assert_close(witness.advantages.sort().values, advantages, **close)
     for name, value in metrics.items():
