@@ -9,9 +9,9 @@ from mappo.algorithm.cpu_kernels import default_library
 from mappo.config import Config
 from mappo.config.keys import for_group, is_frozen, own_keys
 from mappo.errors import listing
-from mappo.models.actions import ActionCodec
 from mappo.inference.array_layouts import ASSUMED, STATE
 from mappo.layouts import ALL
+from mappo.models.actions import ActionCodec
 from mappo.padding import Padded, PaddedGraph
 from mappo.replay.choice import describe
 from mappo.spaces import leaves
@@ -90,6 +90,8 @@ def range_texts(codec: ActionCodec) -> list[str]:
             low, high = (bounds.centre - bounds.radius).min(), (bounds.centre + bounds.radius).max()
             texts.append(f"{leaf.name} starts within [{low:g}, {high:g}] (model.action_range=auto)")
     return texts
+
+
 def array_rows(parts: RunParts, owner: str) -> list[tuple[str, str]]:
     """How each array of a group's observation, or of the state, is read."""
     arrays, rows = [x for x in parts.setup.arrays if x.owner == owner], []

@@ -78,6 +78,8 @@ def with_declared_ranges(
         elif re.search(r"[./]codec\.bounds\.", name):
             added[name] = live[name]
     return {**saved, **added}
+
+
 def in_every_format(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
     """Those by which a policy is recognised, so that a checksum from an earlier release holds."""
     added = (".moments.extremes", ".moments.origin")
