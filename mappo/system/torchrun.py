@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 
 import psutil
 
@@ -14,29 +15,32 @@ RUN_ID = "TORCHELASTIC_RUN_ID"
 LOOK_SECONDS, SAVING_SECONDS = 0.2, 30.0
 
 
-def _find_launcher() -> psutil.Process | None:
-    """The nearest ancestor that is not itself under torchrun, as a script around us would be."""
+def _find_launcher() -> tuple[psutil.Process | None, int]:
+    """The nearest ancestor that is not itself under torchrun, and the session of its worker.
+
+    That worker is this process, or a script around it. torchrun gives each a new session.
+    """
     if RUN_ID in os.environ:
-        for process in psutil.Process().parents():
-            with suppress(psutil.Error):
-                if RUN_ID not in process.environ():
-                    return process
-    return None
+        own = psutil.Process()
+        for worker, parent in pairwise([own, *own.parents()]):
+            with suppress(psutil.Error, ProcessLookupError):
+                if RUN_ID not in parent.environ():
+                    return parent, os.getsid(worker.pid) if hasattr(os, "getsid") else worker.pid
+    return None, 0
 
 
-_LAUNCHER = _find_launcher()  # as early as can be, since an orphan gets another parent
+_LAUNCHER, _SESSION = _find_launcher()  # as early as can be, since an orphan gets another parent
 _stopping = threading.Lock()  # taken for good, by the first watch that finds it gone
 
 
 def own_worker() -> dict[str, str]:
-    """Under a name that only our launcher has, one for the worker that it has started this time."""
+    """Under a name for our place among our launcher's workers, one for the worker that has it."""
     if _LAUNCHER is None:
         return {}
     started = _LAUNCHER.create_time() - psutil.boot_time()  # which stays when the clock is set
     name = f"{socket.gethostname()} {_LAUNCHER.pid} {started:.2f} {os.environ[RUN_ID]}"
-    # Each worker has a session of its own, which all commands of a script share.
-    session = os.getsid(0) if hasattr(os, "getsid") else ""
-    return {name: f"{session} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"}
+    place = f"{name} {os.environ.get('LOCAL_RANK')}"
+    return {place: f"{_SESSION} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"}
 
 
 def has_set(variable: str) -> bool:
