@@ -20,6 +20,7 @@ from hypothesis import settings
 from mappo.replay.choice import tape_problem
 
 pytest.register_assert_rewrite("tests.support")
+os.environ.setdefault("SLURM_CONF", os.devnull)  # so that no cluster is asked about a made-up job
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 torch.set_num_threads(1)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the tests' processes would ignore it

@@ -4,7 +4,7 @@ import os
 import time
 from dataclasses import dataclass
 
-from mappo.system import torchrun
+from mappo.system import slurm_job, torchrun
 from mappo.system.ranks import Ranks
 
 # With its number, these tell a job from one that had that number on another cluster, or earlier.
@@ -18,17 +18,16 @@ class Attempt:
     slurm_job: str | None
     requeues: int  # of that job, so far
     allocation: str | None  # differs between any two attempts under SLURM, where that is known
-    workers: dict[str, str]  # by torchrun process, on any host, one that it started for this
+    workers: dict[str, str]  # by place under a torchrun on any host, the worker that has it
     time: float  # when the command started
 
     @classmethod
     def current(cls, ranks: Ranks) -> "Attempt | None":
         """That of rank 0, on every rank. None if nothing would start this command again."""
-        requeues = os.environ.get("SLURM_RESTART_COUNT", "")
         workers = {k: x for each in ranks.gather(torchrun.own_worker()) for k, x in each.items()}
         own = cls(
             slurm_job=_slurm_job(ranks),
-            requeues=int(requeues) if requeues.isdecimal() else 0,
+            requeues=0 if ranks.rank else slurm_job.requeues(),
             allocation=_allocation(),
             workers=workers,
             time=time.time(),
@@ -57,16 +56,12 @@ class Attempt:
 
 
 def _slurm_job(ranks: Ranks) -> str | None:
-    def told(name: str) -> str:
-        return os.environ.get(f"SLURM_{name}", "")
-
-    if not told("JOB_ID"):
+    if not (number := slurm_job.number()):
         return None
-    number = told("JOB_ID")
-    if told("ARRAY_TASK_ID"):
-        number = f"{told('ARRAY_JOB_ID')}_{told('ARRAY_TASK_ID')}"
-    task = told("PROCID") if ranks.size == 1 else ""  # the tasks of one srun may each train alone
-    return " ".join(filter(None, [number, task, *map(told, _SLURM_JOB)]))
+    # The tasks of one srun, and the workers of one torchrun, may each train alone.
+    task = ("SLURM_PROCID", "LOCAL_RANK") if ranks.size == 1 else ()
+    names = [*task, *(f"SLURM_{name}" for name in _SLURM_JOB)]
+    return " ".join(filter(None, [number, *map(os.environ.get, names)]))
 
 
 def _allocation() -> str | None:

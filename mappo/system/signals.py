@@ -1,11 +1,14 @@
 """Ctrl-C, SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2 stop a run at once, except while it is saving."""
 
+import atexit
 import ctypes
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+from mappo.system import slurm_job
 
 # A closed terminal and a scheduler's warnings. Each may come twice, and then means no more haste.
 NOTICES = tuple(x for x in signal.Signals if x.name in ("SIGHUP", "SIGUSR1", "SIGUSR2"))
@@ -67,10 +70,18 @@ class Postponement:
             raise Terminated(self.caught)
 
 
-def sigterm_raises() -> AbstractContextManager[None]:
+@contextmanager
+def sigterm_raises() -> Iterator[None]:
     """So do the `NOTICES`. A signal that the program handles or ignores is left to it."""
     numbers = [n for n in (signal.SIGTERM, *NOTICES) if _handler(n) == signal.SIG_DFL]
-    return _handling(numbers, _Stop())
+    try:
+        with _handling(numbers, _Stop()):
+            yield
+    except Terminated:
+        if slurm_job.number():  # not before the program's own `finally` blocks have run
+            atexit.unregister(slurm_job.requeue_if_preempted)
+            atexit.register(slurm_job.requeue_if_preempted)
+        raise
 
 
 def stop_main_thread(number: int | None = None) -> None:
