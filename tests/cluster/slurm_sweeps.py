@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,8 +31,8 @@ def Task(num_envs, device, pause=0.0):
         def step(self, actions):
             self.taken += 1
             time.sleep(pause)
-            is_first = "SLURM_RESTART_COUNT" not in os.environ
-            if self.taken == 60 and is_first and Path("hold").exists():
+            is_held = os.getenv("SLURM_RESTART_COUNT") == os.getenv("HELD_ATTEMPT")
+            if self.taken == 60 and is_held and Path("hold").exists():
                 job = "_".join(os.getenv(f"SLURM_ARRAY_{x}_ID", "") for x in ("JOB", "TASK"))
                 Path(f"held-{job}-{os.getpid()}").touch()
                 while Path("hold").exists():
@@ -57,6 +58,17 @@ def local_slurm(scratch_folder):
     for job in queue():
         slurm("scancel", job)
     until(lambda: not queue())
+
+
+@pytest.fixture
+def grace_time(local_slurm):
+    slurm("scontrol", "update", "PartitionName=main", "GraceTime=600")
+    yield
+    slurm("scontrol", "update", "PartitionName=main", "GraceTime=0")
+
+
+def preempt():
+    slurm("sbatch", "--partition=urgent", "--exclusive", f"--output={os.devnull}", "--wrap=true")
 
 
 def slurm(*words):
@@ -196,3 +208,27 @@ def test_a_sweep_that_is_itself_a_job_gives_its_runs_their_own_resources():
     words = [*SWEEP, "--out", "out", "--seeds", "1", "--slurm"]
     slurm("srun", "--cpus-per-task=1", "--mem=8G", sys.executable, "-m", "mappo", *words)
     assert "cpu, 1 thread" in Path("out/seed-0/log.txt").read_text()
+
+
+@pytest.mark.usefixtures("grace_time")
+def test_a_job_is_requeued_from_its_grace_time_while_it_starts_and_while_it_trains(monkeypatch):
+    monkeypatch.setenv("HELD_ATTEMPT", "1")
+    Path("hold").touch()
+    process = sweep("--seeds", "1", "--slurm")
+    until(Path("out/seed-0/log.txt").exists)
+    preempt()
+    next_held()
+    preempt()
+    ending = process.wait()
+    assert ending.code == 0, ending.err
+    assert re.search("resumed at +400 steps", Path("out/seed-0/log.txt").read_text())
+
+
+def test_a_new_sweep_is_refused_where_a_deleted_one_still_has_jobs():
+    process = sweep("--seeds", "1", "--slurm", "additional_parameters.begin=now+600")
+    until(queue)
+    leave(process, signal.SIGINT)
+    shutil.rmtree("out")
+    jobs, ending = queue(), sweep("--seeds", "1", "--slurm").wait()
+    assert (ending.code, queue()) == (2, jobs), ending.err
+    assert f"scancel {jobs[0].partition('_')[0]}" in ending.err

@@ -66,15 +66,26 @@ def listed(folder: Path) -> list[SlurmJob]:
     """This user's jobs of this sweep, with those that have just ended."""
     if not ((folder / ARRAYS).is_dir() and shutil.which("squeue")):
         return []
-    arrays, runs_of, found = (folder / ARRAYS).resolve(), cache(_runs), []
-    for line in _squeue().splitlines():
-        with suppress(ValueError, IndexError):  # another program's job may have any command
-            name, state, reason, script = line.split("|", 3)
-            if Path(script).parent.parent == arrays:
-                array = folder / ARRAYS / Path(script).parent.name
-                run = runs_of(array)[int(name.partition("_")[2] or 0)]
-                found.append(SlurmJob(name, folder / run, _log(array, name), state, reason))
+    runs_of, found = cache(_runs), []
+    for name, state, reason, array in _rows(folder):
+        with suppress(ValueError, IndexError):  # a stray
+            run = runs_of(array)[int(name.partition("_")[2] or 0)]
+            found.append(SlurmJob(name, folder / run, _log(array, name), state, reason))
     return found
+
+
+def refuse_strays(folder: Path) -> None:
+    """The jobs of a sweep whose folder was deleted would write their runs into a new one there."""
+    strays = [
+        SlurmJob(name, folder, _log(array, name))
+        for name, state, _, array in _rows(folder)
+        if state not in ENDED and not (array / RUNS).exists()
+    ]
+    if strays:
+        raise UsageError(
+            f"SLURM still has jobs of a deleted sweep in {folder}, which may write there. Choose "
+            f"another --out, or end them and then delete the folder again: {cancel_command(strays)}"
+        )
 
 
 def queued(folder: Path) -> list[SlurmJob]:
@@ -84,6 +95,16 @@ def queued(folder: Path) -> list[SlurmJob]:
 
 def cancel_command(jobs: Sequence[SlurmJob]) -> str:
     return " ".join(["scancel", *dict.fromkeys(x.id.partition("_")[0] for x in jobs)])
+
+
+def _rows(folder: Path) -> Iterator[tuple[str, str, str, Path]]:
+    """The id, state, reason and array of each job whose script is in this sweep's folder."""
+    arrays = (folder / ARRAYS).resolve()
+    for line in _squeue().splitlines():
+        with suppress(ValueError):  # another program's job may have any command
+            name, state, reason, script = line.split("|", 3)
+            if Path(script).parent.parent == arrays:
+                yield name, state, reason, folder / ARRAYS / Path(script).parent.name
 
 
 def _squeue() -> str:
@@ -111,7 +132,7 @@ def _log(array: Path, job_id: str) -> Path:
 def _runs(array: Path) -> list[str]:
     try:
         return [str(run) for run in json.loads((array / RUNS).read_bytes())]
-    except (OSError, TypeError, ValueError):  # the folder was deleted, so its jobs cannot start
+    except (OSError, TypeError, ValueError):  # the folder was deleted
         return []
 
 

@@ -23,10 +23,7 @@ TIMEOUT_MINUTES, WARNING_SECONDS = 60, 90
 NO_LIMIT = 10**9  # on requeues: a task itself gives up once it makes no progress
 # submitit has two names for these. Its executor for SLURM takes the second.
 _SBATCH_NAMES = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks_per_node"}
-_COUNTS = {
-    "time": "timeout_min",
-    **{key: key for key in ("signal_delay_s", "array_parallelism", "max_num_timeout")},
-}
+_COUNTS = ("signal_delay_s", "array_parallelism", "max_num_timeout")
 _OPTIONS = "additional_parameters"
 _LISTS = ("setup", "teardown", "srun_args")
 
@@ -112,9 +109,15 @@ def _defaults(sweep: Sweep, given: Settings) -> Settings:
 
 
 def _refuse_unfit(settings: Settings, folder: Path) -> None:
-    for key, name in _COUNTS.items():
+    for key in ("time", *_COUNTS):
         if key in settings and not (type(value := settings[key]) is int and value >= 0):
-            raise UsageError(f"--slurm {name} must be a whole number, but is {value!r}.")
+            name, unit = ("time or timeout_min", " of minutes") if key == "time" else (key, "")
+            raise UsageError(f"--slurm {name} must be a whole number{unit}, but is {value!r}.")
+    if not (isinstance(settings["python"], str) and settings["python"].strip()):
+        raise UsageError(
+            "--slurm python must be the command that starts Python on a node. Drop the key to use "
+            "this interpreter."
+        )
     if settings["time"] and 60 * settings["time"] <= (delay := settings["signal_delay_s"]):
         raise UsageError(
             f"--slurm timeout_min={settings['time']} leaves no time to train, since a job saves "

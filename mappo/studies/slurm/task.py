@@ -9,9 +9,9 @@ from typing import Any
 
 from mappo.studies.child import POLL_SECONDS, SAVING_SECONDS, Child, Order
 from mappo.studies.runs import last_row
-from mappo.system import signals
+from mappo.system import signals, slurm_job
 
-MOST_IDLE = 3  # allocations in a row in which a run gets no further
+MOST_IDLE = 3  # allocations in a row that a run uses up without getting further
 NOTICE_SECONDS = 3.0  # by which a pre-emption's warning may follow its SIGTERM
 
 
@@ -30,6 +30,7 @@ class Task:
         while not self._has_ended(child):
             sleep(POLL_SECONDS)
         if problem := child.problem():
+            slurm_job.requeue_if_preempted()
             sleep(NOTICE_SECONDS)
             sys.exit(f"error: {problem}")
 
@@ -43,7 +44,11 @@ class Task:
                 self._child.wait(SAVING_SECONDS)
                 self._child.end()
         reached = last_row(Path(self.order.folder)).get("env_steps", 0)
-        idle = 0 if reached > self.reached else self.idle + 1
+        idle = self.idle
+        if reached > self.reached:
+            idle = 0
+        elif not slurm_job.is_interrupted():
+            idle += 1
         if idle == MOST_IDLE:
             sys.exit(
                 f"error: it got no further in {MOST_IDLE} allocations in a row. Raise --slurm "

@@ -8,21 +8,24 @@ from time import monotonic, sleep
 from mappo.errors import RunError
 from mappo.studies.child import last_words
 from mappo.studies.jobs import Failure, Job
-from mappo.studies.slurm.arrays import ENDED, SlurmJob, listed, queued, submit
+from mappo.studies.slurm.arrays import ENDED, SlurmJob, listed, queued, refuse_strays, submit
 from mappo.studies.slurm.settings import Settings
 from mappo.studies.view import SweepView
 from mappo.system import signals
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 2.0, 30.0  # seconds; a cluster's controller serves everyone
 GONE = "GONE"  # SLURM forgets a job some minutes after its end
+CACHE_SECONDS = 65.0  # NFS may hide for a minute what another machine has written
 
 
 class Watch:
     def __init__(self, folder: Path, jobs: Sequence[Job], settings: Settings) -> None:
+        refuse_strays(folder)
         self._folder, self._settings = folder, settings
         self._jobs = {job.folder: job for job in jobs}
         self._open = {x.run: x for x in queued(folder) if x.run in self._jobs}
         self.picked_up = set(self._open)
+        self._missed_at: dict[str, float] = {}  # by job, when its results were first looked for
 
     def submit_missing(self) -> None:
         self._submit([job for run, job in self._jobs.items() if run not in self._open])
@@ -60,19 +63,27 @@ class Watch:
         """The run's folder says whether a job did its work. SLURM only says why not."""
         failures, again = [], []
         for ended in [x for x in self.open if x.state in (*ENDED, GONE)]:
-            del self._open[ended.run]
             job = self._jobs[ended.run]
             if (left := job.left()) is None:
                 view.ended(job, failed=False)
             elif ended.state == "COMPLETED" and job.folder in self.picked_up:
                 self.picked_up.remove(job.folder)  # an earlier command asked for another scoring
                 again.append(left)
+            elif self._may_still_show(ended):
+                continue
             else:
                 logs = [log for log in (job.log, ended.log) if log.exists()]
                 failures.append(Failure(job, _problem(ended), logs))
                 view.ended(job, failed=True)
+            del self._open[ended.run]
         self._submit(again)
         return failures
+
+    def _may_still_show(self, ended: SlurmJob) -> bool:
+        """Whether the job may have done its work, which this machine does not see yet."""
+        if ended.state not in ("COMPLETED", GONE):
+            return False
+        return monotonic() < self._missed_at.setdefault(ended.id, monotonic()) + CACHE_SECONDS
 
     def _show(self, view: SweepView) -> None:
         for x in self.open:
