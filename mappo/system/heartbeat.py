@@ -2,16 +2,22 @@
 
 A timeout on the ranks' messages could not tell it from one that evaluates for an hour. So each rank
 counts up in the group's store, from a thread, and listens for the count of the next rank.
+
+That thread stands still while a simulator holds the GIL. So each rank also keeps a port open, its
+door, at which the kernel answers for as long as the machine and the process exist.
 """
 
 import atexit
 import os
+import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
+
+Address = tuple[str, int]
 
 BEATS = 20  # in the time after which a rank counts as silent
 
@@ -29,26 +35,53 @@ def waiting() -> Iterator[None]:
 
 
 @contextmanager
-def listening(rank: int, size: int, seconds: float) -> Iterator[None]:
+def listening(
+    rank: int, size: int, gather: Callable[[Address | None], list[Address | None]], seconds: float
+) -> Iterator[None]:
     """End this process if it is `waiting`, and the next rank has been silent for `seconds`.
 
-    Nothing else can interrupt a wait in gloo or NCCL.
+    Nothing else can interrupt a wait in gloo or NCCL. All ranks must enter this together.
     """
-    if size == 1 or not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+    with ExitStack() as stack:
+        has_store = {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+        door = _open_door(stack) if has_store and size > 1 else None
+        # This also sees to it that none is taken for silent before it has come this far.
+        doors = gather(door.getsockname()[:2] if door else None)
+        if has_store and size > 1:
+            other = (rank + 1) % size
+            heart = _Heart(rank, other, seconds, door=door, other_door=doors[other])
+            atexit.register(heart.stop)  # a thread that is inside torch at exit aborts the process
+            stack.callback(atexit.unregister, heart.stop)
+            stack.callback(heart.stop)
         yield
-        return
-    heart = _Heart(rank, (rank + 1) % size, seconds)
-    atexit.register(heart.stop)  # a thread that is inside torch at exit aborts the process
-    try:
-        yield
-    finally:
-        heart.stop()
-        atexit.unregister(heart.stop)
+
+
+def _open_door(stack: ExitStack) -> socket.socket | None:
+    """On the address from which this machine reaches the store. Nothing is ever read from it."""
+    with suppress(OSError):
+        host, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+        family, kind, _, _, store = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as route:
+            route.connect(store)  # which sends nothing
+            own = route.getsockname()[0]
+        door = socket.create_server((own, 0), family=family, backlog=socket.SOMAXCONN)
+        door.setblocking(False)
+        return stack.enter_context(door)
+    return None
 
 
 class _Heart:
-    def __init__(self, rank: int, other: int, seconds: float) -> None:
+    def __init__(
+        self,
+        rank: int,
+        other: int,
+        seconds: float,
+        *,
+        door: socket.socket | None,
+        other_door: Address | None,
+    ) -> None:
         self._rank, self._other, self._seconds = rank, other, seconds
+        self._door, self._other_door = door, other_door
         self._over = threading.Event()
         self._missed: int | None = None  # beats since the other's last, once the store has answered
         self._beating = threading.Thread(target=self._beat, daemon=True)
@@ -67,7 +100,23 @@ class _Heart:
                 store.add(f"mappo/beats/{self._rank}", 1)
                 if (count := store.add(f"mappo/beats/{self._other}", 0)) != heard:
                     heard, self._missed = count, 0
+                elif (self._missed or 0) >= BEATS // 2 and self._knock():
+                    self._missed = 0
+                self._forget_knocks()
                 self._over.wait(self._seconds / BEATS)
+
+    def _knock(self) -> bool:
+        if self._other_door:
+            with suppress(OSError):
+                socket.create_connection(self._other_door, self._seconds / BEATS).close()
+                return True
+        return False
+
+    def _forget_knocks(self) -> None:
+        """The kernel answers only so many that have not been accepted."""
+        with suppress(OSError):
+            while self._door:
+                self._door.accept()[0].close()
 
     def _listen(self) -> None:
         """It counts beats and not time, since a scheduler may suspend the whole job."""

@@ -115,10 +115,10 @@ def policy_of(parts: RunParts, mode: Mode) -> Policy:
 
 def _watches(ranks: Ranks, config: Config) -> ExitStack:
     """Until it is closed, this process ends if torchrun does, or if another rank goes silent."""
-    ranks.gather(None)  # so that none is taken for silent before it has come this far
     watches = ExitStack()
+    seconds = config.silence_seconds
+    watches.enter_context(heartbeat.listening(ranks.rank, ranks.size, ranks.gather, seconds))
     watches.enter_context(ending_with_launcher())
-    watches.enter_context(heartbeat.listening(ranks.rank, ranks.size, config.silence_seconds))
     return watches
 
 

@@ -1,5 +1,6 @@
 """Two ranks on the loopback interface, over gloo."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -260,10 +261,16 @@ def test_a_signal_does_not_wait_long_for_an_update(monkeypatch):
         pytest.fail("it waited")
 
 
+def unreachable(*_):
+    raise TimeoutError
+
+
 def busy_and_then_silent(rank, port):
     def stall(trainer, _):
         if rank and trainer.counters.updates == 1:
-            time.sleep(1.5)
+            ctypes.PyDLL(None).usleep(1_500_000)  # which holds the GIL
+        if not rank and trainer.counters.updates == 3:
+            socket.create_connection = unreachable  # the kernel of a stopped process still answers
         if rank and trainer.counters.updates == 3:
             Path("pid").write_text(str(os.getpid()))
             signal.raise_signal(signal.SIGSTOP)
