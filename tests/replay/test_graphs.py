@@ -22,6 +22,7 @@ from tests.support.updates import run, weights
 @pytest.mark.parametrize("name", SETTINGS)
 def test_replaying_the_recorded_operations_trains_as_eager_calls_do(name):
     replayed, eager = (small_trainer(*SETTINGS[name], SCHEDULES) for _ in range(2))
+    replayed.loop.learner.pack = False  # as wherever graphs are really used
     recorder = TapeRecorder()
     replayed.loop.replay_graphs(recorder)
     assert_same_training(replayed, eager)
