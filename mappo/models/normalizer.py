@@ -83,6 +83,12 @@ class Normalizer(nn.Module):
         self.variance.copy_((1 - share) * (self.variance + share * step**2) + share * variance)
         self._derive_shift_and_scale()
 
+    def fit_origin(self) -> None:
+        """After taking the tensors of one that was `precise`, which this one may not be."""
+        if not self.precise:
+            self.shift += self.origin
+            self.origin.zero_()
+
     def _derive_shift_and_scale(self) -> None:
         if self.precise:
             self.origin.copy_(self.mean)

@@ -16,6 +16,7 @@ from mappo.models.actor import Actor
 from mappo.models.agent_ids import id_table
 from mappo.models.layers import DefaultEncoder
 from mappo.models.networks import Networks
+from mappo.models.normalizer import Normalizer
 from mappo.models.players import GroupPolicy
 from mappo.run import checkpoints, policy_file
 from mappo.run.files import unpack
@@ -60,7 +61,11 @@ def warm_start(networks: Networks, source: str) -> list[str]:
             f"init_from={source} has the groups {', '.join(groups)}, but this run trains "
             f"{', '.join(networks.trained)}. Give them the same names with the key groups."
         )
-    return notes + _take_critics(networks, _under("networks/", saved), source)
+    notes += _take_critics(networks, _under("networks/", saved), source)
+    for module in networks.modules():
+        if isinstance(module, Normalizer):
+            module.fit_origin()
+    return notes
 
 
 def mismatch(live: Tensors, saved: Tensors) -> str | None:

@@ -135,6 +135,15 @@ def test_rwares_images_are_declared_unless_a_wrapper_has_turned_them():
     assert "(3, 3, 5) is read as channels_last (assumed" in banner(built(env=turned))
 
 
+def test_a_warm_start_from_float64_readings_reads_float32_ones_alike(tmp_path):
+    before, after = (showing(Box(50, 60, (2,), dtype)) for dtype in (np.float64, np.float32))
+    policy = mappo.Trainer(mappo.Config.load(*SMALL, f"run_dir={tmp_path}/a"), env=before).train()
+    with mappo.Trainer(mappo.Config.load(*SMALL, f"init_from={tmp_path}/a"), env=after) as trainer:
+        players = policy.modules["agent"], trainer.networks.players["agent"]
+        seen, observed = torch.tensor([[52.0, 59]]), torch.tensor([True])
+        torch.testing.assert_close(*(x.featurizer(seen, observed) for x in players))
+
+
 def as_format_3(path):
     """Rewrite a file without what format 4 says of inputs."""
     document, tensors = files.unpack(path)
