@@ -122,5 +122,5 @@ def test_a_class_is_replayed_if_it_says_so_itself_wherever_its_file_lies(monkeyp
 @pytest.mark.tapes
 def test_the_preset_of_make_train_plays_its_whole_rollout_from_one_tape():
     trainer = mappo.Trainer(mappo.Config.load("spread", "device=cpu"))
-    run(trainer, 2)
+    run(trainer, 3)  # the first rollout is never recorded
     assert not python_calls(trainer, REPLAYED | {"Collector.collect", "Lockstep.step"})

@@ -113,6 +113,7 @@ def test_the_last_target_bootstraps_from_before_the_reset(critic, later, length)
 @pytest.mark.parametrize("critic", ["state", "observations", "local"])
 def test_our_recurrent_critic_values_a_final_view_as_if_the_episode_went_on(critic):
     keys = {"model.memory": "gru", "model.chunk": 3, "critic.input": critic}
+    keys |= {"model.normalize_observations": False}  # which a first rollout would move
     cut, whole = (
         collect(small_trainer(Clock, keys, {"env.kwargs.length": length})) for length in (5, 100)
     )
