@@ -80,6 +80,7 @@ class CallbackAttributes:
     def _to_store(self, values: dict[Path, Value]) -> PlainState:
         """What differs from how it was given, and for each whether training has changed it."""
         holders = {path[:end] for path in self._at_start for end in range(len(path) + 1)}
+        holders.add(())  # the callback itself, which may start with no attribute
         entries, lost = [], []
         for path, value in values.items():
             mark = _mark(value)
