@@ -18,7 +18,8 @@ def objective(trial: optuna.Trial, base: mappo.Config) -> float:
             "ppo.epochs": trial.suggest_int("ppo.epochs", 1, 4),
         }
     )
-    with mappo.Trainer(config) as trainer:  # which also saves and closes a run that is pruned
+    # The study is in memory, so a job that is requeued runs all its trials again.
+    with mappo.Trainer(config, continue_run=False) as trainer:  # which also saves a pruned run
         trial.set_user_attr("run", str(trainer.run_dir))
         for metrics in trainer:
             if "return/agent" in metrics:  # there is none until an episode has ended

@@ -20,7 +20,7 @@ from mappo.policy import Policy
 from mappo.run.checkpoints import Counters
 from mappo.run.progress import ProgressView
 from mappo.run.resume import Origin, reopen, resumed_config
-from mappo.run.start import start
+from mappo.run.start import Script, start
 from mappo.system import heartbeat
 from mappo.system.global_streams import seeded_streams
 from mappo.system.ranks import Ranks
@@ -32,6 +32,7 @@ from mappo.training.envs import TrainingEnvs
 from mappo.training.lifecycle import Phase
 from mappo.training.manual_changes import script_notes
 from mappo.training.reused import noticing_reuse
+from mappo.training.state import Parts
 
 Callbacks = Callback | Iterable[Callback | Callable[["Trainer", dict[str, float]], None]]
 
@@ -49,6 +50,7 @@ class Trainer:
 
     `continue_run=True` is `--continue`: if `config.run_dir` holds the run already, it goes on from
     there. By default only a job that SLURM or torchrun has started again continues its own run.
+    That needs a `run_dir` if the script changes the run by hand, or goes update by update.
     """
 
     config: Config
@@ -76,8 +78,8 @@ class Trainer:
         config = config if env is None else without_default_preset(config)
         own = OwnModels(encoder, actor, critic)
         callbacks = list(callbacks) if isinstance(callbacks, Iterator) else callbacks
-        program = partial(describe_program, env, own, callbacks)
-        with start(config, continue_run, Ranks.current(), program) as origin:
+        script = Script(partial(describe_program, env, own, callbacks), bool(callbacks))
+        with start(config, continue_run, Ranks.current(), script) as origin:
             self._build(origin, env, own, callbacks)
 
     @classmethod
@@ -122,7 +124,10 @@ class Trainer:
         if not is_new:
             return self._life.adopt_manual_changes()
         self.config = revised(self.config, {"run_dir": str(path)})
-        reuse = noticing_reuse(self._reusable, new_run=not self._state.resumed)
+        resumed = self._state.resumed
+        if self._life.is_over and resumed and not resumed.changed_layers:  # which `on_start` makes
+            return self._state.restore(resumed, Parts.CALLBACKS, strict=False)
+        reuse = noticing_reuse(self._reusable, new_run=not resumed)
         with self._state.starting(), self._seeded("callbacks", 1), reuse:
             self._hooks.call("on_start", self)
 
@@ -136,10 +141,11 @@ class Trainer:
         ):
             require_float32()
             began = perf_counter()
+            self._state.other_seconds = began - self._learned_at
             with heartbeat.waiting():
                 metrics = self.loop.step(self._on_rollout)
-            learned = perf_counter()
-            metrics = self._state.count(metrics, learned - began)
+            self._learned_at = perf_counter()
+            metrics = self._state.count(metrics, self._learned_at - began)
             self._choice.forget()
             if self.finished and self.config.eval.every_steps:  # so that it plays as it is saved
                 self._choice.settle(self.policy, self.counters)
@@ -147,7 +153,6 @@ class Trainer:
             metrics |= scores
             self._hooks.call("on_update", self, metrics)
             self._life.record(metrics, video)
-            self._state.other_seconds = perf_counter() - learned
         return metrics
 
     def _finish(self) -> None:
@@ -155,10 +160,12 @@ class Trainer:
             with self._life.guard():
                 if self._life.phase is Phase.BUILT:
                     self._start()
-                self._life.save_as_finished()
-                self._choice.settle(self.policy, self.counters)
-                self._life.save_in_mode(self._choice.mode)
-                self._hooks.call("on_end", self)
+                if not self._life.is_over:
+                    self._life.save_as_finished()
+                    self._choice.settle(self.policy, self.counters)
+                    self._life.save_in_mode(self._choice.mode)
+                    self._hooks.call("on_end", self)
+                    self._life.note_end()
                 self.close()
 
     def step(self) -> dict[str, float]:
@@ -166,6 +173,7 @@ class Trainer:
 
         The step that finishes the run also saves it, calls `on_end` and closes the trainer.
         """
+        self._life.note_script()
         metrics = self._step()
         if self.finished:
             self._finish()
@@ -176,6 +184,7 @@ class Trainer:
 
         The trainer stays open for the last pass of the loop, and closes after it.
         """
+        self._life.note_script()
         with self._life.stoppable():  # also while the caller's loop body runs
             try:
                 while not self.finished:
@@ -263,6 +272,7 @@ class Trainer:
         self._life, self._state, self._choice = run.life, run.state, run.choice
         self._hooks, self._monitors, self._reusable = run.hooks, run.monitors, run.reusable
         self._script_notes = script_notes(run.state.description.identity.in_code)
+        self._learned_at: float = perf_counter()  # `max_seconds` counts what comes between updates
 
     def _step(self) -> dict[str, float]:
         with self._life.guard():

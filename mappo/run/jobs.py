@@ -15,13 +15,15 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from mappo.errors import RunError
+from mappo.errors import RunError, listing, warn
 from mappo.run import record
 from mappo.run.locks import try_lock
 from mappo.run.signatures import canonical, sign
 from mappo.system.attempts import Attempt
 
 LOCK_SECONDS = 120  # for the trainer of an earlier attempt to notice that it is over
+# How the variables start that a scheduler sets anew for each attempt.
+_PER_ATTEMPT = ("SLURM", "SRUN_", "TORCHELASTIC_", "MASTER_", "HOSTNAME", "TMPDIR")
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,11 @@ class JobMark:
     environment: str  # a checksum of each variable, which tells equal commands apart
     attempts: tuple[Attempt, ...]
     folder: str = ""  # its name, which a copy of the run does not have
+    scripted: bool = False  # its script has changed it, or gone through it update by update
 
     @classmethod
     def of(cls, command: object, attempt: Attempt) -> "JobMark":
-        secret = sign("environment")  # so that a run which is shared gives no value away
-        variables = [_checksum([secret, *x])[:6] for x in os.environ.items()] if secret else []
-        return cls(_checksum(command), " ".join(sorted(variables)), (attempt,))
+        return cls(_checksum(command), " ".join(sorted(_variables().values())), (attempt,))
 
     @classmethod
     def read(cls, run: Path) -> "JobMark | None":
@@ -66,12 +67,18 @@ def left_by(attempt: Attempt, folders: Iterable[Path]) -> dict[Path, JobMark]:
     }
 
 
-def take_run(own: JobMark, left: dict[Path, JobMark]) -> Path | None:
-    """The one that this command began."""
-    same = [run for run, mark in left.items() if mark.command == own.command]
+def take_run(own: JobMark, same: dict[Path, JobMark]) -> Path | None:
+    """Of the runs that equal commands began, that of this one."""
     # A script starts its commands in the same order every time, unless it starts them together.
-    same.sort(key=lambda run: (_distance(left[run], own), left[run].attempts[0].time))
-    return next((run for run in same if _take(run, left[run], own.attempts[-1])), None)
+    runs = sorted(same, key=lambda run: (_distance(same[run], own), same[run].attempts[0].time))
+    taken = next((run for run in runs if _take(run, same[run], own.attempts[-1])), None)
+    if taken and (names := _changed_variables(same[taken])):
+        note = (
+            f"This job goes on with {taken}, though these environment variables have changed: "
+            f"{listing(names)}. If they make it another experiment, give each its own name."
+        )
+        warn([note])
+    return taken
 
 
 def _take(run: Path, mark: JobMark, attempt: Attempt) -> bool:
@@ -99,6 +106,18 @@ def _locked(run: Path) -> Iterator[bool]:
     finally:
         if lock:
             lock.release()
+
+
+def _variables() -> dict[str, str]:
+    """A checksum of each, by name."""
+    secret = sign("environment")  # so that a run which is shared gives no value away
+    return {k: _checksum([secret, k, x])[:6] for k, x in os.environ.items()} if secret else {}
+
+
+def _changed_variables(earlier: JobMark) -> list[str]:
+    before = earlier.environment.split()
+    changed = (name for name, checksum in _variables().items() if checksum not in before)
+    return sorted(name for name in changed if not name.startswith(_PER_ATTEMPT))
 
 
 def _distance(one: JobMark, other: JobMark) -> int:

@@ -36,7 +36,7 @@ _SHAPES: dict[str, TypeAdapter[Any]] = {
     "files": TypeAdapter(dict[str, dict[str, str]]),
     "auto": TypeAdapter(dict[str, Any]),
     "earlier": TypeAdapter(list[Any]),
-    "stopped_at": TypeAdapter(int),
+    **dict.fromkeys(("stopped_at", "ended_at"), TypeAdapter(int)),
 }
 
 
@@ -52,6 +52,7 @@ class RunRecord:
     auto: dict[str, Any] = field(default_factory=dict)  # the values that fitted its machine
     asked: dict[str, str] | None = None  # what its command said, where the run chose for itself
     stopped_at: int | None = None  # the steps at which `trainer.stop()` or `max_seconds` ended it
+    ended_at: int | None = None  # the steps at which `on_end` has run to its end
     lost: str | None = None  # what config.yaml lacks, as a sentence
     unreadable: str | None = None  # why config.yaml cannot be read
 

@@ -56,6 +56,10 @@ class Recorder:
                 self._log = MetricsLog(self._folder, counters, stored)
         self._opened_at = self._ranks.gather(self._folder.path if self._folder else None)[0]
 
+    def open_unchanged(self) -> None:
+        """For a run that has ended. Nothing is logged, saved or noted."""
+        self._opened_at = self._ranks.gather(self._folder.path if self._folder else None)[0]
+
     def take_back(self, env_steps: int) -> bool:
         """Lock the folder again after `pause`, unless another trainer has taken the run further."""
         assert self._folder

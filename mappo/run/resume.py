@@ -10,7 +10,7 @@ from mappo.config import Config, parse_overrides
 from mappo.config.flat import differences, role_of, settings
 from mappo.config.keys import is_frozen, revised, was_set
 from mappo.config.roles import RESUMABLE, Role
-from mappo.errors import MappoWarning, UsageError
+from mappo.errors import MappoWarning, UsageError, listing
 from mappo.run import checkpoints, trust
 from mappo.run.checkpoints import Checkpoint
 from mappo.run.folder import RunFolder, find_run
@@ -33,6 +33,7 @@ class Origin:
     asked: Config | None = None  # a new run's config, before anything was chosen for it
     job: JobMark | None = None  # if SLURM or torchrun may start its command again
     continued: bool = False  # by the command that began it, and not by a resume
+    inferred: bool = False  # continued, though the command names no folder
 
     @property
     def run(self) -> Path | None:
@@ -46,9 +47,22 @@ class Origin:
         changed = differences(self.record.config, self.config, Role.LEARNING)
         return self.record.stopped_at == self.checkpoint.counters.env_steps and not changed
 
+    @property
+    def is_over(self) -> bool:
+        """Whether the command that continues the run has nothing left to do to it."""
+        if not (self.continued and self.record and self.checkpoint):
+            return False
+        counters, limit = self.checkpoint.counters, self.config.max_seconds
+        is_late = limit is not None and counters.all_seconds >= limit
+        finished = self.was_stopped or is_late or counters.env_steps >= self.config.steps
+        has_ended = self.record.ended_at == counters.env_steps
+        return finished and (has_ended or has_other_limits(self.record, self.config))
+
 
 @contextmanager
-def reopen(run: Path, configure: Callable[[RunRecord], Config], ranks: Ranks) -> Iterator[Origin]:
+def reopen(
+    run: Path, configure: Callable[[RunRecord], Config], ranks: Ranks, continued: bool = False
+) -> Iterator[Origin]:
     """If the block fails, the run is as it was and unlocked; if not, the caller owns the folder."""
     path = _find(run)
     record = RunRecord.read(path)
@@ -60,8 +74,8 @@ def reopen(run: Path, configure: Callable[[RunRecord], Config], ranks: Ranks) ->
     with ExitStack() as undo:
         folder = None if ranks.rank else undo.enter_context(closing(RunFolder(path)))
         checkpoint, damaged = checkpoints.newest(path)
-        if checkpoint and stored.steps != config.steps < checkpoint.counters.env_steps:
-            done = checkpoint.counters.env_steps
+        done = checkpoint.counters.env_steps if checkpoint else 0
+        if not continued and stored.steps != config.steps < done:
             raise UsageError(
                 f"{path} already has {done:,} steps, and steps is a run's total. To train for "
                 f"{config.steps:,} more, give steps={done + config.steps}."
@@ -75,7 +89,11 @@ def reopen(run: Path, configure: Callable[[RunRecord], Config], ranks: Ranks) ->
             frozen = {k: x for k, x in flags if not was_set(config, f"per_group.{k}.frozen")}
             checkpoint = replace(checkpoint, frozen=frozen)
         config = revised(config, {"run_dir": str(path)})
-        yield Origin(config, record, folder, checkpoint, job=JobMark.read(path))
+        job = JobMark.read(path)
+        origin = Origin(config, record, folder, checkpoint, job=job, continued=continued)
+        if origin.is_over and not has_other_limits(record, config):
+            _require_same_code(record, config)
+        yield origin
         for file in damaged if folder else ():
             file.replace(file.with_suffix(".damaged"))
         undo.pop_all()
@@ -98,6 +116,12 @@ def chosen_values(asked: Config, resolved: Config) -> dict[str, object]:
     return {
         k: x for k, x in settings(resolved, Role.MACHINE).items() if k in automatic and x != "auto"
     }
+
+
+def has_other_limits(record: RunRecord, config: Config) -> bool:
+    """As for the command that began a run, once a resume has extended it."""
+    stored = record.written
+    return (stored.steps, stored.max_seconds) != (config.steps, config.max_seconds)
 
 
 def _find(run: Path) -> Path:
@@ -140,6 +164,15 @@ def _check_changes(record: RunRecord, config: Config) -> None:
         )
     for note in record.notes(Role.CODE, but=[key for key in edits if was_set(config, key)]):
         warnings.warn(note, MappoWarning, stacklevel=5)
+
+
+def _require_same_code(record: RunRecord, config: Config) -> None:
+    """Or a finished run would pass for the result of code that it never ran."""
+    if keys := list(differences(record.written, config, Role.CODE)):
+        raise UsageError(
+            f"{record.folder} has finished, and was trained with another {listing(keys)}. Choose "
+            "another run_dir, or raise steps to train on with the change."
+        )
 
 
 def _forbidden(before: Config, now: Config) -> list[str]:

@@ -20,6 +20,11 @@ from mappo.training.loop import Loop
 from mappo.training.monitors import Monitors
 from mappo.training.state import Parts, TrainState
 
+TAKEN_BACK = (
+    "This script changed the networks when it began the run, so its change of them now is taken "
+    "back. If it is another change, give it another run_dir."
+)
+
 
 class Phase(Enum):
     BUILT = auto()  # ready to start, or to go on after Ctrl-C
@@ -43,6 +48,8 @@ class Lifecycle:
         self._stopped, self._signal = origin.was_stopped, signals.Postponement()
         # A program that is run again also repeats what it did to the run before its first update.
         self._repeats_from = origin.checkpoint if origin.continued else None
+        self._inferred = origin.run if origin.inferred else None
+        self.is_over = origin.is_over  # then the run is only there to be read
 
     @property
     def is_new(self) -> bool:
@@ -121,6 +128,29 @@ class Lifecycle:
             self._state.last = replace(last, policy=last.policy | {"mode": mode})
             self.save()
 
+    def note_end(self) -> None:
+        """From here on, the command that began the run leaves it as it is."""
+        self.recorder.note(ended_at=self._state.counters.env_steps)
+
+    def note_script(self) -> None:
+        """The script takes part in the run, with a state of its own that no checkpoint holds.
+
+        A job that is started again then continues the run only if the script names its folder.
+        """
+        description = self._state.description
+        if self.phase is Phase.CLOSED or not description.job or description.job.scripted:
+            return
+        if self._inferred and self._repeats_from and self._state.counters.env_steps:
+            self.close()
+            raise UsageError(
+                f"This job was started again, and found {self._inferred}, which an equal command "
+                "trained with train() alone. This script changes its run or steps through it, so "
+                "it means another. Give each run a run_dir, or give Trainer continue_run=False."
+            )
+        description.job = replace(description.job, scripted=True)
+        if path := self.recorder.path:
+            self.recorder.note(**description.job.entry(path))
+
     def close(self) -> None:
         if self.phase is Phase.BUILT and self.recorder.was_opened:  # Ctrl-C has done the rest
             self._enter(Phase.CLOSED)
@@ -174,6 +204,7 @@ class Lifecycle:
         with self._loop.env_streams():
             yield self._loop.env
         if state.env_calls.changes != before and not state.changing:
+            self.note_script()
             request, in_code = state.env_calls.requests[-1], state.description.identity.in_code
             if self._repeats_from and manual_changes.was_made_at_first(request, in_code):
                 return self._undo_env_calls(self._repeats_from)
@@ -190,9 +221,12 @@ class Lifecycle:
         """Those to adopt. A repeated one, such as pre-training, must not undo the training."""
         state = self._state
         changes = manual_changes.model_changes(self._loop, state.last)
+        if changes:
+            self.note_script()
         is_known = changes.keys() <= state.description.identity.in_code.keys()
         if self._repeats_from and changes and is_known:
             state.restore(self._repeats_from, Parts.NETWORKS | Parts.FROZEN, strict=False)
+            warn([TAKEN_BACK])
             return {}
         return changes
 
@@ -211,7 +245,10 @@ class Lifecycle:
     def _open_first(self) -> None:
         state = self._state
         changed = self._note(self._model_changes())
-        self.recorder.open(self._config, state.description.entries, state.counters)
+        if self.is_over:
+            self.recorder.open_unchanged()
+        else:
+            self.recorder.open(self._config, state.description.entries, state.counters)
         self.phase = Phase.RUNNING
         if state.resumed:
             state.last = state.resumed  # which is whole, whatever becomes of `on_start`
@@ -239,6 +276,7 @@ class Lifecycle:
         if self.phase is not Phase.RUNNING:
             return None if interrupted else self.close()
         can_go_on = interrupted and self._loop.ranks.size == 1 and state.started
+        can_go_on &= not self.is_over
         state.counters = state.last.counters
         self.require_device()
         try:

@@ -30,15 +30,17 @@ def model_changes(loop: Loop, left: Checkpoint) -> dict[str, str]:
 def env_change(request: Request, env_steps: int, in_code: Mapping[str, str]) -> dict[str, str]:
     """A setting from before the start is known by its value. Later ones may follow the learning."""
     key, value = _first_entry(request)
-    if not env_steps:
-        return {key: value}
-    repeated = request.method == "set_attr" and in_code.get(key) == value  # as before a resume
-    return {} if repeated else {key: LATER}
+    before = in_code.get(key)
+    if before == value and (request.method == "set_attr" or not env_steps):  # as before a resume
+        return {}
+    kept = {_replaced_key(key, before): AT_FIRST} if before and before != LATER else {}
+    return kept | {key: LATER if env_steps else value}
 
 
 def was_made_at_first(request: Request, in_code: Mapping[str, str]) -> bool:
-    """Whether the script made this same change before the run's start, and none like it later."""
-    return _first_entry(request) in in_code.items()
+    """Whether the script made this same change before the run's start."""
+    key, value = _first_entry(request)
+    return in_code.get(key) == value or _replaced_key(key, value) in in_code
 
 
 def script_notes(in_code: Mapping[str, str]) -> list[str]:
@@ -54,6 +56,11 @@ def script_notes(in_code: Mapping[str, str]) -> list[str]:
 def _first_entry(request: Request) -> tuple[str, str]:
     value = argument_text(*request.args, **request.kwargs)
     return f"{MANUAL}envs.{request.name}", value or AT_FIRST
+
+
+def _replaced_key(key: str, value: str) -> str:
+    """For a change from before the start, once another of that name has followed it."""
+    return key + ("()" if value == AT_FIRST else f"({value})")
 
 
 def _differ(live: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> bool:

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -19,13 +21,24 @@ def train(*words):
     return main(["train", *words])
 
 
-def begun(*words, updates=2, **code):
+def begun(*words, updates=2, callbacks=(), **code):
     """The name of the run's folder, and the updates that it had before these."""
-    with Trainer(Config.load(*ANYWHERE, steps(100), *words), **code) as trainer:
-        before = trainer.counters.updates
-        for _ in range(updates):
-            trainer.step()
-        return trainer.run_dir.name, before
+    config, left = Config.load(*ANYWHERE, steps(100), *words), iter(range(updates))
+
+    def preempt(trainer, metrics):
+        if next(left, None) is None:
+            raise InterruptedError
+
+    with Trainer(config, callbacks=chain(callbacks, [preempt]), **code) as trainer:
+        found = trainer.run_dir.name, trainer.counters.updates
+        if updates:
+            with pytest.raises(InterruptedError):
+                trainer.train(progress=False)
+        return found
+
+
+def files(run):
+    return {x: x.stat().st_mtime_ns for x in Path(run).rglob("*.*") if x.name[0] != "."}
 
 
 @pytest.fixture
@@ -149,6 +162,15 @@ def test_equal_commands_that_start_together_are_told_apart_by_their_variables(jo
             assert begun(updates=0)[0] == {"a": "x-1", "b": "x-2"}[name]
 
 
+def test_a_variable_that_has_changed_is_named(job, monkeypatch):
+    job()
+    begun(updates=0)
+    job(1)
+    monkeypatch.setenv("MAP", "b")
+    with pytest.warns(MappoWarning, match="environment variables have changed: 'MAP'\\."):
+        assert begun(updates=0)[0] == "x-1"
+
+
 @pytest.mark.parametrize(
     "other", [{"number": 8}, {"ARRAY_TASK_ID": 2}, {"PROCID": 1}, {"CLUSTER_NAME": "b"}]
 )
@@ -215,10 +237,104 @@ def test_a_job_that_was_killed_before_its_first_checkpoint_starts_over_in_its_fo
 def test_a_run_that_its_script_has_stopped_stays_finished(job):
     for requeues in range(3):
         job(requeues)
-        with Trainer(Config.load(*ANYWHERE)) as trainer:
+        told = pytest.warns(MappoWarning, match="has finished run") if requeues else nullcontext()
+        with told, Trainer(Config.load(*PLAIN)) as trainer:
             for _ in trainer:
                 trainer.stop()
-    assert logged("runs/x-1") == [1]
+    assert logged() == [1]
+
+
+class Ends(Callback):
+    def on_start(self, trainer):
+        print("on_start")
+
+    def on_update(self, trainer, metrics):
+        self.updates = trainer.counters.updates
+
+    def on_end(self, trainer):
+        print("on_end")
+        if Path("fail").exists():
+            raise InterruptedError
+
+
+def test_a_run_is_left_as_it_is_once_on_end_has_returned(capsys):
+    def script():
+        trainer = Trainer(Config.load(*PLAIN, steps(1)), callbacks=Ends(), continue_run=True)
+        trainer.train(progress=False)
+        return trainer.callbacks["Ends"].updates, capsys.readouterr().out.split()
+
+    Path("fail").touch()
+    with pytest.raises(InterruptedError):
+        script()
+    Path("fail").unlink()
+    assert script() == (1, ["on_start", "on_end"] * 2)
+    before = files("run")
+    assert script() == (1, []) and files("run") == before
+    assert train(*PLAIN, steps(1), "callbacks.more.id=mappo:Callback", "--continue") == 2
+    assert "has finished" in capsys.readouterr().err and files("run") == before
+
+
+def test_the_first_phase_of_a_script_leaves_its_second_to_go_on():
+    def script(updates):
+        Trainer(Config.load(*PLAIN, steps(1)), continue_run=True).train(progress=False)
+        assert Config.load("run").steps == (4 if logged()[1:] else 1) * UPDATE
+        with Trainer.resume("run", steps(4)) as trainer:
+            for _ in range(updates):
+                trainer.step()
+
+    script(1)
+    script(2)
+    assert logged() == [1, 2, 3, 4]
+
+
+def scale(trainer):
+    trainer.networks.players["agent"].actor.head.weight.data.mul_(0.5)
+    trainer.save()
+
+
+def set_ratio(trainer):
+    trainer.envs.set_attr("_local_ratio", 0.9)
+
+
+@pytest.mark.parametrize("take_part", [scale, set_ratio, Trainer.step, lambda x: next(iter(x))])
+def test_a_script_that_takes_part_in_a_run_with_no_name_starts_anew(job, take_part):
+    job()
+    with Trainer(Config.load(*ANYWHERE)) as trainer:
+        assert trainer.run_dir.name == "x-1"
+        take_part(trainer)
+    job(1)
+    with pytest.warns(MappoWarning, match="give each of the script's runs a run_dir"):
+        trainer = Trainer(Config.load(*ANYWHERE))
+    with trainer:
+        assert (trainer.run_dir.name, trainer.env_steps) == ("x-2", 0)
+
+
+def test_a_finished_run_is_handed_back_only_where_a_new_one_would_repeat_it(job):
+    seeded, unseeded = (Config.load(*ANYWHERE, steps(1), f"seed={x}") for x in (1, "auto"))
+    job()
+    for config in (seeded, unseeded):
+        Trainer(config).train(progress=False)
+    job(1)
+    with pytest.warns(MappoWarning, match="leaves 'runs/x-2'"), Trainer(unseeded) as trainer:
+        assert not trainer.env_steps
+    with pytest.warns(MappoWarning, match="has finished runs/x-1"):
+        trainer = Trainer(seeded)
+    with pytest.raises(UsageError, match="continue_run=False"):  # as it was never changed by hand
+        scale(trainer)
+
+
+def test_a_scripts_curriculum_stays_at_its_level():
+    def script(updates):
+        with Trainer(Config.load(*PLAIN), continue_run=True) as trainer:
+            trainer.envs.set_attr("_local_ratio", 0.1)
+            trainer.envs.set_attr("_local_ratio", 0.2)
+            level = trainer.envs.get_attr("_local_ratio")
+            for _ in range(updates):
+                trainer.step()
+                trainer.envs.set_attr("_local_ratio", 0.7)
+            return level
+
+    assert (script(1), script(0)) == ((0.2,), (0.7,))
 
 
 class Curriculum(Callback):
@@ -238,5 +354,7 @@ def test_what_a_script_does_before_it_trains_is_not_done_to_its_trained_run(star
                 trainer.step()
         return json.loads(Path(folder, "run.json").read_text())["in_code"]
 
-    assert script("run", 2) == script("run", 2) == script("whole", 4)
+    assert script("run", 2) == script("whole", 4)
+    with pytest.warns(MappoWarning, match="is taken back"):
+        assert script("run", 2) == json.loads(Path("whole/run.json").read_text())["in_code"]
     assert_same_run("run", "whole")

@@ -47,6 +47,12 @@ def test_max_seconds_ends_a_run_and_its_schedules_also_over_a_resume(slow):
         assert trainer.step()["lr"] == pytest.approx(0.5)
 
 
+def test_max_seconds_counts_the_body_of_a_scripts_loop(slow):
+    for _ in Trainer(tiny(*QUICK, steps(9), "max_seconds=2")):
+        slow()
+    assert logged() == [1, 2, 3]
+
+
 def test_steps_end_the_schedules_if_they_come_first(slow):
     trained(*QUICK, "max_seconds=100", callbacks=[slow])
     assert rates() == [1, 0.75, 0.5, 0.25] and not RunRecord.read(Path("run")).stopped_at
