@@ -56,7 +56,7 @@ class _Scan(torch.autograd.Function):
         *inputs, keep, rz, q, n, before = ctx.saved_tensors
         if torch.is_grad_enabled():
             return plain_gradients(ctx, inputs, grad, last)
-        x, w, u = inputs[0].flatten(0, 1), *inputs[4:6]
+        x, w, u = inputs[0].flatten(0, 1), inputs[4], inputs[5]
         steps, rows, size = n.shape
         r, z = rz.split(size, -1)
         # The slope of h' by q and by the sums inside r, z and n, for all steps at once. In this

@@ -57,7 +57,7 @@ class _Scan(torch.autograd.Function):
         *inputs, keep, idle, gates, h_before, c_before, tanh_c = ctx.saved_tensors
         if torch.is_grad_enabled():
             return plain_gradients(ctx, inputs, grad, last)
-        x, w, u = inputs[0].flatten(0, 1), *inputs[4:6]
+        x, w, u = inputs[0].flatten(0, 1), inputs[4], inputs[5]
         steps, rows, size = tanh_c.shape
         i, f, g, o = gates.split(size, -1)
         # For all steps at once: the slope of c' by the sums inside i, f and g, and of h' by the
