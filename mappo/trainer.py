@@ -61,6 +61,7 @@ class Trainer:
     """The training environments, with `get_attr`, `set_attr`, `call` and `query`."""
     callbacks: Mapping[str, Any]
     """The callbacks of the config and those given in code, by name. It cannot be changed."""
+    _learned_at: float  # when the last update ended, since `max_seconds` counts what follows it
 
     def __init__(
         self,
@@ -272,7 +273,7 @@ class Trainer:
         self._life, self._state, self._choice = run.life, run.state, run.choice
         self._hooks, self._monitors, self._reusable = run.hooks, run.monitors, run.reusable
         self._script_notes = script_notes(run.state.description.identity.in_code)
-        self._learned_at: float = perf_counter()  # `max_seconds` counts what comes between updates
+        self._learned_at = perf_counter()
 
     def _step(self) -> dict[str, float]:
         with self._life.guard():
