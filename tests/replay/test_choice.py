@@ -63,7 +63,7 @@ def test_with_replay_off_the_policy_loss_is_at_most_8_frames_below_train(monkeyp
     assert max(depths) <= 8
 
 
-def test_a_second_derivative_through_a_gru_works_with_replay_off_and_else_says_so():
+def test_a_second_derivative_through_a_gru_is_that_of_the_plain_loop():
     class GradientPenalty(mappo.Callback):
         def actor_loss(self, batch):
             weight = batch.actor.encoder.mlp[0].weight
@@ -77,8 +77,7 @@ def test_a_second_derivative_through_a_gru_works_with_replay_off_and_else_says_s
 
     penalised = train("replay=off", callbacks=[GradientPenalty()])
     assert not torch.allclose(penalised, train("replay=off"), atol=1e-3)
-    with pytest.raises(mappo.UsageError, match="replay=off"):
-        train(callbacks=[GradientPenalty()])
+    torch.testing.assert_close(train(callbacks=[GradientPenalty()]), penalised, atol=1e-4, rtol=0)
 
 
 def fail(*_, **__):
