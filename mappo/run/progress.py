@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from math import inf
 from time import monotonic
-from typing import TextIO, cast
+from typing import TYPE_CHECKING, TextIO, cast
 
 from rich.console import Console
 from rich.progress_bar import ProgressBar
@@ -12,8 +12,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from mappo.config import Config
-from mappo.run.checkpoints import Counters
 from mappo.run.printing import Output, printable, say
+
+if TYPE_CHECKING:  # a report prints durations, and needs no torch
+    from mappo.run.checkpoints import Counters
 
 LINE_SECONDS, BAR_SECONDS = 5.0, 0.2
 
@@ -21,7 +23,7 @@ LINE_SECONDS, BAR_SECONDS = 5.0, 0.2
 class ProgressView:
     """Draws only between updates, and leaves the cursor and `sys.stdout` to a debugger."""
 
-    def __init__(self, config: Config, counters: Counters, shown: bool = True) -> None:
+    def __init__(self, config: Config, counters: "Counters", shown: bool = True) -> None:
         self._total, self._seconds, self._shown = config.steps, config.max_seconds or inf, shown
         self._since: tuple[float, int] = (monotonic(), counters.env_steps)
         self._printed = float("-inf")
@@ -29,7 +31,7 @@ class ProgressView:
         if self._console:
             _draw(self._console, self._share(counters), "starting")
 
-    def show(self, metrics: Mapping[str, float], counters: Counters) -> None:
+    def show(self, metrics: Mapping[str, float], counters: "Counters") -> None:
         now, steps, share = monotonic(), counters.env_steps, self._share(counters)
         too_soon = now - self._printed < (BAR_SECONDS if self._console else LINE_SECONDS)
         if not self._shown or (too_soon and share < 1):
@@ -54,7 +56,7 @@ class ProgressView:
         if self._console:
             self._console.file.write("\n")
 
-    def _share(self, counters: Counters) -> float:
+    def _share(self, counters: "Counters") -> float:
         return max(counters.env_steps / self._total, counters.all_seconds / self._seconds)
 
 

@@ -147,6 +147,7 @@ def test_each_precision_learns_to_remember(precision, graphs, device):
     if device == "cpu" and (precision == "tf32" or graphs != (precision == "bfloat16")):
         pytest.skip("a CPU has no TF32, and one precision is enough for the stand-in")
     keys = {"device": device, "precision": precision, "cuda_graphs": graphs, "threads": 1}
+    keys["cpu_tapes"] = False  # which the stand-in for a graph would record
     task = {"env.kwargs.delay": 1, "model.memory": "gru", "rollout.length": 3}
     trainer = default_trainer("mappo/recall", keys, task, {"rollout.envs": 128})
     assert final(run(graphed(trainer) if graphs else trainer, 20), "return/agent") > 0.8

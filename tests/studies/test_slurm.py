@@ -13,6 +13,9 @@ from mappo.studies.slurm import watch
 from mappo.studies.slurm.task import Task
 from tests.support.slurm import in_job, stand_in
 
+# Its import closes all log handlers, and with them a stream that a running test may have captured.
+pytest.importorskip("submitit")
+
 SWEEP = ("sweep", "spread", "--seeds", "2", "--out", "out")
 
 
