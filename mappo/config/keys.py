@@ -243,7 +243,7 @@ class PPOConfig(Section):
         1.0, "The bonus widens a Box action up to this deviation, in the units of model.log_std"
     )
     bounds_penalty: NonNegative = key(
-        1.0, "Weight of the squared distance of a Box action's mean past its bounds; 0 is off"
+        0.1, "Weight of the squared distance of a Box action's mean past its bounds; 0 is off"
     )
     target_kl: Positive | None = key(
         None, "An actor stops after an epoch with more KL, and the critic when all have"

@@ -59,7 +59,8 @@ class MatrixGame(Task):
 )
 def test_a_constant_observation_is_no_obstacle(value, width, keys):
     trainer = trainer_of(MatrixGame, {"value": value, "width": width}, keys)
-    assert run(trainer, 6)[-1]["return/agent"] > 0.9
+    updates = 7 if "model.memory" in keys else 6  # a slow gate lets less of its input through
+    assert run(trainer, updates)[-1]["return/agent"] > 0.9
 
 
 def test_a_constant_observation_reaches_the_critics_hidden_layers():

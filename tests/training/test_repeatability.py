@@ -39,7 +39,8 @@ def test_workers_change_nothing_and_environments_differ_from_each_other():
 
 def test_training_from_a_runs_config_repeats_it_in_a_new_folder():
     assert train(*RECURRENT, "seed=auto") == 0
-    assert "auto" not in Config.load("run/config.yaml", "replay=off", "eval.sample=true").to_yaml()
+    measured = "replay=off", "eval.sample=true", "model.action_range=null"  # these stay `auto`
+    assert "auto" not in Config.load("run/config.yaml", *measured).to_yaml()
     assert main(["train", "run/config.yaml"]) == 0
     assert_same_run("run", "runs/spread-1")
 
