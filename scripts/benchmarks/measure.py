@@ -44,7 +44,7 @@ def train(config: Any, workload: Workload, seconds: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         began = perf_counter()
         with Trainer(config.replace({"run_dir": folder})) as trainer:
-            for _ in range(4 if config.cuda_graphs else 2):  # the third proves the graphs
+            for _ in range(5 if config.cuda_graphs else 3):  # until all is recorded and checked
                 trainer.step()
             warm_up, before = perf_counter() - began, trainer.env_steps
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
