@@ -77,7 +77,7 @@ ablations() {
 }
 
 presets() {
-  preset spread --seeds 5 --episodes 300 --eval ${mpe}spread-v4
+  preset spread --episodes 300 --eval ${mpe}spread-v4
   preset spread-gru --episodes 300 --eval ${mpe}spread-v4
   preset spread-best --episodes 500 --eval ${mpe}spread-v4
   preset spread-paper --episodes 300 --eval ${mpe}spread-v4
