@@ -17,6 +17,7 @@ from mappo.models.replayable import is_replayable
 from mappo.replay.choice import choose_replay
 from mappo.system.ranks import Ranks
 from mappo.training.build import RunParts
+from mappo.training.memory_estimate import planned_chunking
 from mappo.training.opened_envs import OpenedEnvs
 from mappo.training.plan import Plan
 
@@ -47,7 +48,7 @@ def kernels_for(plan: Plan) -> Products:
         return "float32" if config.precision == "float32" else "tf32"
     if config.precision == "float32" or config.compile:
         return None
-    chunk = min(config.model.chunk, plan.length) if plan.sizes.memory else 1
+    chunk = planned_chunking(config, plan.sizes).chunk
     # Each activation takes 4 bytes, and about as many multiplications as a layer is wide.
     multiplications = plan.activation_bytes // 4 * max(config.model.hidden)
     steps = plan.envs * plan.length // config.ppo.minibatches

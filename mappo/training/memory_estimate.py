@@ -125,7 +125,7 @@ def measure(networks: Networks, config: Config, own: OwnModels) -> Sizes:
 
 def estimate(config: Config, spec: EnvSpec, sizes: Sizes) -> Footprint:
     """For a config with no `auto` left."""
-    cpu, cut, networks = config.device == "cpu", _chunking(config, sizes), sizes.networks
+    cpu, cut, networks = config.device == "cpu", planned_chunking(config, sizes), sizes.networks
     threads = _tape_threads(config, sizes)
     graphs = not cpu and config.cuda_graphs and config.replay != "off"
     weights = sum(x.weights for x in networks)
@@ -158,7 +158,7 @@ def require_room(config: Config, spec: EnvSpec, sizes: Sizes, free: int) -> None
     found = estimate(config, spec, sizes)
     if found.total <= free:
         return
-    cut, heaviest = _chunking(config, sizes), max(sizes.networks, key=lambda x: x.weights)
+    cut, heaviest = planned_chunking(config, sizes), max(sizes.networks, key=lambda x: x.weights)
     shrink = "Shrink the observations or the actions"
     causes = {
         _NETWORKS: (
@@ -202,7 +202,7 @@ def _step_bytes(network: NetworkSize, muon: bool) -> int:
     return max(5 * network.weights, 3 * network.weights + 6 * network.hidden_weights if muon else 0)
 
 
-def _chunking(config: Config, sizes: Sizes) -> Chunking:
+def planned_chunking(config: Config, sizes: Sizes) -> Chunking:
     rollout: Any = config.rollout
     chunk = min(config.model.chunk, rollout.length) if sizes.memory else 1
     block_steps = int(config.ppo.block_steps)
