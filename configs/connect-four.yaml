@@ -4,7 +4,7 @@ env:
   kwargs: {egocentric_obs_tensor: true}
 steps: 2_000_000
 rollout: {envs: 256, length: 16}
-model: {hidden: [256, 128], normalize_observations: false, agent_id: false}
+model: {hidden: [256, 128], layer_norm: false, normalize_observations: false, agent_id: false}
 critic: {input: local}
 ppo:
   gamma: 0.85  # so that a win now is clearly better than a win later

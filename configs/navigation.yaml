@@ -3,5 +3,4 @@ env:
   id: mappo/navigation
 steps: 200_000
 rollout: {envs: 128, length: 25}
-model: {agent_id: false}
-ppo: {gamma: 0.9, gae_lambda: 0.8, entropy: 0}
+model: {agent_id: false}  # so that it fits a team of any size

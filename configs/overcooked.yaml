@@ -6,6 +6,4 @@ env:
   shaping: {shaped_reward: 1}
   shaping_until: 0.7
 steps: 1_000_000
-rollout: {envs: 64, length: 50}
 critic: {input: local}  # each cook sees the whole kitchen
-ppo: {gamma: 0.97, gae_lambda: 0.8, epochs: 1, entropy: 0.07, entropy_final: 0.01}

@@ -4,7 +4,7 @@ env:
   id: open_spiel/leduc_poker
 steps: 1_000_000
 rollout: {envs: 256, length: 8}
-model: {hidden: [64, 64], normalize_observations: false}
+model: {hidden: [64, 64], layer_norm: false, normalize_observations: false}
 ppo:
   gamma: 1.0
   gae_lambda: 0.9

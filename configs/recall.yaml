@@ -3,4 +3,4 @@ env:
   id: mappo/recall
 steps: 100_000
 rollout: {envs: 128, length: 20}
-model: {memory: gru, chunk: 10}
+model: {memory: gru}

@@ -6,6 +6,7 @@ rollout: {envs: 2, length: 2000} # two runners of one environment each, for a ba
 model:
   hidden: [256, 256]
   activation: tanh
+  layer_norm: false
   orthogonal: false
   head_gain: 0.577 # 1 / sqrt(3), the scale of torch's own first weights
   log_std: 0
@@ -19,6 +20,7 @@ ppo:
   optimizer: adam
   adam_eps: 1e-8
   lr: 5e-5
+  critic_lr: null
   lr_schedule: constant
   lr_kl: null
   gamma: 0.99

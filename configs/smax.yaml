@@ -4,10 +4,11 @@ env:
   id: smax/2s3z
 steps: 500_000
 rollout: {envs: 256, length: 16}
-model: {actor: "mappo:SmaxActor", hidden: [128, 128]}  # the widths are the critic's
+model: {actor: "mappo:SmaxActor", layer_norm: false}
 critic: {own_observation: false}
 ppo:
   lr: 6e-3
+  gamma: 0.99
   gae_lambda: 0.7
   epochs: 2
   minibatches: 2

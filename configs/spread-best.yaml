@@ -3,13 +3,11 @@ env:
   id: mappo/spread
 steps: 10_000_000
 rollout: {envs: 1024, length: 25}
-model: {agent_id: false, hidden: [128, 128]}
+model: {agent_id: false, layer_norm: false}
 ppo:
   lr_kl: null
   lr: 5e-3
   gamma: 0.95
-  gae_lambda: 0.8
   epochs: 2
-  minibatches: 8
   entropy: 0.03
   entropy_final: 0.005

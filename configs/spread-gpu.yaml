@@ -3,13 +3,10 @@ env:
   id: mappo/spread
 steps: 300_000_000
 rollout: {envs: 65536, length: 25}
-model: {agent_id: false}
+model: {agent_id: false, hidden: [64, 64], layer_norm: false}
 ppo:
   lr_kl: null
-  lr: 8e-3
   gamma: 0.95
-  gae_lambda: 0.8
   epochs: 2
-  minibatches: 8
   entropy: 0.03
   entropy_final: 0.005

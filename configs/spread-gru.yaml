@@ -4,13 +4,11 @@ env:
   id: mappo/spread
 steps: 3_000_000
 rollout: {envs: 256, length: 25}
-model: {agent_id: false, hidden: [64, 64], memory: gru, memory_span: 1, chunk: 5}
+model: {agent_id: false, hidden: [64, 64], layer_norm: false, memory: gru, memory_span: 1, chunk: 5}
 critic: {own_observation: true}
 ppo:
   lr: 4e-3
   lr_kl: null
   gamma: 0.9
-  gae_lambda: 0.8
   epochs: 2
-  minibatches: 8
   entropy: 0.03

@@ -19,6 +19,7 @@ ppo:
   lr_kl: null
   optimizer: adam
   lr: 7e-4
+  critic_lr: null
   lr_schedule: constant
   gamma: 0.99
   gae_lambda: 0.95

@@ -9,7 +9,7 @@ from torch import Tensor
 from mappo.algorithm.advantages import gae, lifted, standardize
 from mappo.algorithm.extras import Extras, head_reward
 from mappo.algorithm.rollout import Rollout
-from mappo.config.keys import PPOConfig
+from mappo.config.keys import PPOConfig, chosen
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.moments import masked_moments
 from mappo.models.networks import Networks, group_of
@@ -87,7 +87,8 @@ def measure_rewards(
         largest, lift_before = ranks.max(sizes.amax(0)), known.lift.clone()
         if config.balance_rewards:
             known.balance(sizes, largest, ranks)
-        stale = known.judge((largest * known.lift).amax(), normalizer.scale[0], config.gamma)
+        peak = (largest * known.lift).amax()
+        stale = known.judge(peak, normalizer.scale[0], chosen(config.gamma))
         normalizer.forget(stale)
         # The errors of values in stale units would drown today's rewards.
         factor = (lift_before / known.lift).masked_fill_(stale, 0)
@@ -111,7 +112,8 @@ def estimate(rollout: Rollout, networks: Networks, configs: Configs) -> Estimate
             )
 
         live = rollout.inputs.groups[group].live
-        advantage = gae(outcome, live, values, final_values, config.gamma, config.gae_lambda)
+        gamma, gae_lambda = chosen(config.gamma), chosen(config.gae_lambda)
+        advantage = gae(outcome, live, values, final_values, gamma, gae_lambda)
         found.values[name], found.advantages[name] = values[:-1], advantage
         found.targets[name] = advantage + values[:-1]
     return found

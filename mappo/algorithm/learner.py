@@ -30,7 +30,7 @@ from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.rows import Rows
 from mappo.algorithm.schedules import Rates
 from mappo.algorithm.teams import Teams
-from mappo.config.keys import PPOConfig
+from mappo.config.keys import PPOConfig, chosen
 from mappo.models.networks import Networks
 from mappo.models.replayable import replayable
 from mappo.system.ranks import ALONE, Ranks
@@ -57,6 +57,7 @@ class Learner:
         replay: Replay = AS_WRITTEN,
     ) -> None:
         self.networks, self.config, self.chunking = networks, config, chunking
+        self.epochs = chosen(config.epochs)
         self.generator, self.teams, self.ranks = generator, teams, ranks
         self.kernels, self.pack, self.replay = kernels, pack, replay
         self.configs = {name: (per_group or {}).get(name, config) for name in networks.trained}
@@ -102,7 +103,7 @@ class Learner:
                 metrics |= self.train_in_turn(batch, rates)
             else:
                 metrics |= self.train(batch, rates)
-            metrics |= self.adapt_to_kl(batch, metrics)
+            metrics |= self.adapt_to_kl(batch, rates, metrics)
         # Until here the models had to see the observations exactly as they did when acting.
         replay = self.replay if ranks.size == 1 else AS_WRITTEN  # no tape talks to other ranks
         held = networks.held_statistics()
@@ -123,9 +124,9 @@ class Learner:
         with self.replay.jobs(backward.values()) as jobs:
             rows = {net: self._rows(net, batch, jobs.shares) for net in learners}
             chunkings = {net: x.chunking for net, x in rows.items()}
-            epochs = deal_epochs(chunkings, self.config.epochs, self.generator, jobs.shares)
+            epochs = deal_epochs(chunkings, self.epochs, self.generator, jobs.shares)
             for epoch, minibatches in enumerate(epochs, 1):
-                measure = may_stop or epoch == self.config.epochs
+                measure = may_stop or epoch == self.epochs
                 sums, norms = list[Sums](), defaultdict[str, list[Tensor]](list)
                 for dealt in minibatches:
                     training = [net for net in learners if net in dealt]
@@ -179,16 +180,18 @@ class Learner:
             metrics[name] = torch.stack([each[name] for each in turns]).mean()
         return metrics
 
-    def adapt_to_kl(self, batch: Batch, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    def adapt_to_kl(
+        self, batch: Batch, rates: Rates, metrics: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         """Adapt each actor's rate or penalty to how far the update moved its policy."""
         actors = [self.actors[name] for name in batch.actors]
         actors = [x for x in actors if x.config.kl_penalty or x.config.lr_kl]
         # An epoch measures the KL before its steps, which tells too little unless many came first.
-        again = [x for x in actors if self.config.epochs < ENOUGH_EPOCHS or x.config.target_kl]
+        again = [x for x in actors if self.epochs < ENOUGH_EPOCHS or x.config.target_kl]
         adapted = self._measure_kl(again, batch) if again else {}
         for actor in actors:
             kl = adapted.get(f"update_kl/{actor.group}", metrics[f"kl/{actor.group}"])
-            adapted |= actor.adapt(kl)
+            adapted |= actor.adapt(kl, rates)
         return adapted
 
     def follow_models(self, rollout: Rollout) -> None:

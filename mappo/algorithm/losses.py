@@ -50,7 +50,7 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
 
 
 @replayable
-def adapt_lr_share(share: Tensor, kl: Tensor, limit: float) -> Tensor:
+def adapt_lr_share(share: Tensor, kl: Tensor, limit: Tensor | float) -> Tensor:
     """The share of its scheduled rate that an actor gets next. KL grows as that rate squared."""
     factor = (limit / kl.clamp(min=1e-12)).sqrt().clamp(0.5, 1.2)
     return (share * factor).clamp(0.01, 1)

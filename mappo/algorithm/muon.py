@@ -6,6 +6,7 @@ directions move about equally far, which takes fewer samples to learn the same.
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from math import ceil
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from mappo.models.replayable import replayable
 
 STEP_SIZE = 0.5  # the root mean square of a step, as a share of the learning rate
 NEGLIGIBLE = 1e-7  # of a matrix's norm; products of smaller entries become slow denormal numbers
+MOST_PADDING = 64  # rows; more cost more than the calls that they save
 # Each round maps every singular value s to a s + b s^3 + c s^5, which pulls it towards 1.
 ROUNDS, (A, B, C) = 4, (3.4445, -4.7750, 2.0315)
 LAYERS = (
@@ -40,12 +42,17 @@ def orthogonalized(matrices: Tensor) -> Tensor:
 def write_directions(momenta: list[Tensor], changes: list[Tensor]) -> None:
     """Write each weight's step per unit of learning rate into its tensor of `changes`."""
     pairs = [(_wide(x), _wide(change)) for x, change in zip(momenta, changes, strict=True)]
-    for width in {x.shape[1] for x, _ in pairs}:
-        # Matrices of one width go together. The rows of zeros that pad them change nothing.
-        alike = [(x, change) for x, change in pairs if x.shape[1] == width]
+    for kind in {_kind(x) for x, _ in pairs}:
+        alike, (_, width) = [(x, change) for x, change in pairs if _kind(x) == kind], kind
         directions = orthogonalized(pad_sequence([x for x, _ in alike], batch_first=True))
         for direction, (_, change) in zip(directions, alike, strict=True):
             torch.mul(direction[: len(change)], STEP_SIZE * width**0.5, out=change)
+
+
+def _kind(matrix: Tensor) -> tuple[int, int]:
+    """Matrices of one kind go together. The rows of zeros that pad them change nothing."""
+    rows, width = matrix.shape
+    return ceil(rows / MOST_PADDING), width
 
 
 def _wide(weight: Tensor) -> Tensor:

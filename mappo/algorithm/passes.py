@@ -17,7 +17,7 @@ from mappo.algorithm.optimizer import Optimizer
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.rows import Rows, actor_rows
 from mappo.algorithm.schedules import Rates
-from mappo.config.keys import PPOConfig
+from mappo.config.keys import PPOConfig, chosen, has_magnet
 from mappo.models.distribution import Distribution, Gaussian
 from mappo.models.inputs import Inputs
 from mappo.models.networks import Networks, group_of
@@ -28,6 +28,7 @@ from mappo.system.ranks import Ranks
 from mappo.trees import Tree, tree_map
 
 LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
+FIRST_LR_SHARE = 0.25  # no KL has been measured yet, and a new policy is quick to move
 Loss = tuple[Tensor, Tensor, Sums]  # summed over rows, how many they are, and their metrics
 
 
@@ -58,9 +59,11 @@ class ActorLearner:
         self.optimizer = Optimizer(config.adam_eps, config.max_grad_norm, owned.device, owned)
         self.group, self.own_policy_loss, self.terms = group, terms.policy, terms.actor
         self.kl_weight = torch.full((), config.kl_penalty, device=owned.device)
-        self.lr_share = torch.ones((), device=owned.device)
+        self.lr_share = torch.full((), FIRST_LR_SHARE if config.lr_kl else 1.0, device=owned.device)
         self.norm_name = f"grad_norm/{group}"
-        self.magnet = Magnet(self.model, config.magnet_every) if config.magnet else None
+        self.magnet = None
+        if has_magnet(config):
+            self.magnet = Magnet(self.model, chosen(config.magnet_every))
 
     @property
     def model(self) -> GroupPolicy:
@@ -117,7 +120,7 @@ class ActorLearner:
             loss = loss + self.kl_weight * kl
         if self.magnet:
             magnet_kl = self.magnet.kl(distribution, inputs, memory, old.action)
-            loss = loss + self.config.magnet * magnet_kl
+            loss = loss + rates.of(name).magnet * magnet_kl
         for term in self.terms:
             loss = loss + term(given)
 
@@ -154,7 +157,7 @@ class ActorLearner:
         log_ratio = _log_ratio(distribution.log_prob(old.action), old)
         return log_ratio.where(block.without_padding(inputs.acting), 0.0).sum(2)
 
-    def adapt(self, kl: Tensor) -> dict[str, Tensor]:
+    def adapt(self, kl: Tensor, rates: Rates) -> dict[str, Tensor]:
         """Set what follows the KL for the next update. It is 0 if the group never acted."""
         config, metrics, idle = self.config, {}, kl == 0
         if config.kl_penalty:
@@ -162,7 +165,9 @@ class ActorLearner:
             self.kl_weight.copy_(torch.where(idle, self.kl_weight, weight))
             metrics[f"kl_penalty/{self.group}"] = self.kl_weight
         if config.lr_kl:
-            share = losses.adapt_lr_share(self.lr_share, kl, config.lr_kl)
+            # The limit falls with the schedule, or the share would rise to undo that.
+            limit = rates.of(self.group).lr * (config.lr_kl / config.lr)
+            share = losses.adapt_lr_share(self.lr_share, kl, limit)
             self.lr_share.copy_(torch.where(idle, self.lr_share, share))
             metrics[f"lr_share/{self.group}"] = self.lr_share
         return metrics

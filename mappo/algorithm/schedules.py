@@ -5,11 +5,8 @@ from math import cos, pi
 
 from torch import Tensor
 
-from mappo.config.keys import Config, PPOConfig
+from mappo.config.keys import Config, PPOConfig, chosen
 from mappo.models.replayable import replayable
-
-ENTROPY = 0.01
-ENTROPY_WITH_TURNS = 0.05  # with less, self-play settles on a few lines and forgets the others
 
 
 @replayable
@@ -18,6 +15,7 @@ class Rates:
     lr: float | Tensor
     critic_lr: float | Tensor
     entropy: float | Tensor
+    magnet: float | Tensor = 0.0
     groups: dict[str, "Rates"] = field(default_factory=dict)  # of those with ppo keys of their own
 
     def of(self, group: str) -> "Rates":
@@ -35,7 +33,13 @@ def scheduled(config: PPOConfig, progress: float) -> Rates:
     progress = min(progress, 1.0)
     left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + cos(pi * progress)) / 2}
     share = config.lr_final + (1 - config.lr_final) * left[config.lr_schedule]
-    first = ENTROPY if config.entropy == "auto" else config.entropy
-    final = first if config.entropy_final is None else config.entropy_final
-    entropy = first + (final - first) * progress
-    return Rates(config.lr * share, (config.critic_lr or config.lr) * share, entropy)
+    return Rates(
+        lr=config.lr * share,
+        critic_lr=(chosen(config.critic_lr) or config.lr) * share,
+        entropy=_between(chosen(config.entropy), chosen(config.entropy_final), progress),
+        magnet=_between(chosen(config.magnet), chosen(config.magnet_final), progress),
+    )
+
+
+def _between(first: float, final: float | None, progress: float) -> float:
+    return first if final is None else first + (final - first) * progress

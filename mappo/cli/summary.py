@@ -7,7 +7,7 @@ from gymnasium import Space
 
 from mappo.algorithm.cpu_kernels import default_library
 from mappo.config import Config
-from mappo.config.keys import for_group, is_frozen, own_keys
+from mappo.config.keys import chosen, for_group, has_magnet, is_frozen, own_keys
 from mappo.errors import listing
 from mappo.inference.array_layouts import ASSUMED, STATE
 from mappo.layouts import ALL
@@ -19,7 +19,6 @@ from mappo.training.build import RunParts
 from mappo.training.loop_parts import kernels_for
 from mappo.training.memory_estimate import size_text
 from mappo.training.plan import Plan
-from mappo.training.zero_sum import ADVICE, needs_advice
 
 # With less of both in a minibatch, a GPU ends each kernel before the next one is launched.
 # These are estimates from a launch's cost of some microseconds, and have not been measured.
@@ -47,18 +46,38 @@ def overview(parts: RunParts) -> list[tuple[str, str]]:
     rows.append(("critic", critic_text(plan)))
     rows += array_rows(parts, STATE) if parts.networks.state else []
     rows += league_rows(plan)
-    if parts.source.zero_sum and needs_advice(config, parts.source.turn_based):
-        rows += [("" if index else "zero-sum", x) for index, x in enumerate(wrap(ADVICE, 84))]
     workers = f", {plan.workers} workers" if not parts.source.batched else ""
     rows.append(("rollout", f"{plan.envs} environments x {plan.length} steps{workers}"))
     if config.env.restarts:
         what = "crashes or hangs" if plan.workers else "exceptions (a segfault needs a worker)"
         rows.append(("", f"survives up to {config.env.restarts} {what}"))
+    rows += learning_rows(plan)
     rows.append(("memory", f"about {size_text(plan.footprint.total)} at the peak"))
     threads = f"{plan.threads} threads" if plan.threads > 1 else "1 thread"
     rows.append(("device", f"{config.device}, {threads}, seed {plan.seed}"))
     rows.append(("kernels", kernels_text(plan)))
     return rows + small_run_rows(parts) + replay_rows(parts)
+
+
+def learning_rows(plan: Plan) -> list[tuple[str, str]]:
+    keys = plan.config.ppo
+    why = f" (auto: {plan.reasons['ppo.gamma']})" if "ppo.gamma" in plan.reasons else ""
+    rates = f"learning rate {keys.lr:g}, the critic's {keys.critic_lr or keys.lr:g}"
+    weights = [_weight_text("entropy weight", keys.entropy, keys.entropy_final)]
+    if has_magnet(keys):
+        weight = _weight_text("magnet", keys.magnet, keys.magnet_final)
+        weights.append(f"{weight}, refreshed every {keys.magnet_every} updates")
+    return [
+        ("update", f"{keys.epochs} epochs x {keys.minibatches} minibatches, {rates}"),
+        ("horizon", f"gamma {keys.gamma}{why}, lambda {keys.gae_lambda}"),
+        ("exploration", "; ".join(weights)),
+    ]
+
+
+def _weight_text(name: str, first: float | str, final: float | str | None) -> str:
+    if final is None:
+        return f"{name} {first:g}"
+    return f"{name} from {first:g} to {final:g}"
 
 
 def kernels_text(plan: Plan) -> str:
@@ -137,7 +156,7 @@ def league_rows(plan: Plan) -> list[tuple[str, str]]:
 def small_run_rows(parts: RunParts) -> list[tuple[str, str]]:
     """Advice for a run on a GPU that gives it too little work at a time."""
     plan = parts.plan
-    steps = -(-plan.envs * plan.length // plan.config.ppo.minibatches)
+    steps = -(-plan.envs * plan.length // chosen(plan.config.ppo.minibatches))
     weights = sum(parameter.numel() for parameter in parts.networks.parameters())
     if (
         parts.device.type != "cuda"

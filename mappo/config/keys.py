@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, PrivateAttr, ValidationError, WithJsonSchema
 
@@ -19,6 +19,7 @@ from mappo.config.settings import Setting, apply, read_settings
 from mappo.config.values import NUMBER, Choice, Flag, Interval, Numbers, Plain, Text, Texts
 from mappo.errors import UsageError
 
+T = TypeVar("T")
 Auto = Choice[Literal["auto"]]
 Count = Annotated[int, Field(ge=1), NUMBER]
 Positive = Annotated[float, Field(gt=0), NUMBER]
@@ -135,7 +136,7 @@ class EnvConfig(Section):
 class RolloutConfig(Section):
     envs: Count | Auto = key(
         "auto",
-        "Environments per rank; ranks share those of a preset or of auto, which is more on a GPU",
+        "Environments per rank; ranks share those of a preset or of auto, which follows steps",
     )
     length: Count | Auto = key("auto", "Steps of each environment per update")
     workers: Annotated[int, Field(ge=0), NUMBER] | Auto = key(
@@ -149,9 +150,9 @@ class RolloutConfig(Section):
 class ModelConfig(Section):
     role = MODEL
 
-    hidden: Numbers[Count] = key([64, 64], "Widths of the layers")
+    hidden: Numbers[Count] = key([128, 128], "Widths of the layers")
     activation: Choice[Literal["relu", "tanh"]] = key("relu", "After each hidden layer")
-    layer_norm: Flag = key(False, "Layer norm after each hidden layer and after the memory")
+    layer_norm: Flag = key(True, "Layer norm after each hidden layer and after the memory")
     input_norm: Flag = key(False, "Layer norm on the input, if it is wider than two numbers")
     orthogonal: Flag = key(True, "Orthogonal initial weights; false keeps torch's own")
     head_gain: Positive = key(0.01, "Scale of the policy head's initial weights")
@@ -214,8 +215,10 @@ class PPOConfig(Section):
     optimizer: Choice[Literal["muon", "adam"]] = key(
         "muon", "muon orthogonalises the steps of weight matrices, and leaves the rest to Adam"
     )
-    lr: Positive = key(3e-3, "The learning rate at the start")
-    critic_lr: Positive | None = key(None, "The critic's learning rate; null takes ppo.lr")
+    lr: Positive = key(8e-3, "The learning rate at the start")
+    critic_lr: Positive | Auto | None = key(
+        "auto", "The critic's rate; null takes ppo.lr, and auto less if minibatches are small"
+    )
     lr_schedule: Choice[Literal["linear", "cosine", "constant"]] = key(
         "linear", "How the learning rate falls over schedule_steps"
     )
@@ -223,21 +226,27 @@ class PPOConfig(Section):
         0.02, "The share of the learning rate that is left when its schedule ends"
     )
     lr_kl: Positive | None = key(
-        0.02, "Cut an actor's learning rate while its updates have more KL; null never does"
+        0.06,
+        "Lower an actor's rate to keep an update's KL below this, which falls as the rate does",
     )
-    gamma: Fraction = key(0.99, "Discount per decision")
-    gae_lambda: Fraction = key(0.95, "GAE's trade of bias (0) against variance (1)")
-    epochs: Count = key(4, "Passes over each rollout")
-    minibatches: Count = key(4, "Optimiser steps per epoch")
+    gamma: Fraction | Auto = key(
+        "auto", "Discount per decision; auto is 0.9 to 0.997, by how and when episodes end"
+    )
+    gae_lambda: Fraction | Auto = key(
+        "auto", "GAE's trade of bias (0) against variance (1); auto is 0.8 to 0.98"
+    )
+    epochs: Count | Auto = key("auto", "Passes over each rollout; auto is 4, or down to 2 if long")
+    minibatches: Count | Auto = key("auto", "Optimiser steps per epoch; auto is 2 to 8")
     order: Choice[Literal["together", "sequential"]] = key(
         "together", "Update the groups' actors at once, or one after another, which is HAPPO"
     )
     clip: Positive = key(0.2, "How far the probability ratio may move from 1")
     entropy: NonNegative | Auto = key(
-        "auto", "Weight of the entropy bonus; auto is 0.01, or 0.05 with turns or zero-sum rewards"
+        "auto", "First weight of the entropy bonus; auto follows steps, the actions and the rewards"
     )
-    entropy_final: NonNegative | None = key(
-        None, "The entropy weight moves linearly to this over schedule_steps; null holds it"
+    entropy_final: NonNegative | Auto | None = key(
+        "auto",
+        "It moves linearly to this; null holds it; auto fades that of ppo.entropy=auto",
     )
     entropy_max_std: Positive | None = key(
         1.0, "The bonus widens a Box action up to this deviation, in the units of model.log_std"
@@ -250,8 +259,15 @@ class PPOConfig(Section):
     )
     kl_penalty: NonNegative = key(0.0, "Initial weight of RLlib's adaptive KL penalty; 0 is off")
     kl_penalty_target: Positive = key(0.01, "The KL that the penalty's weight adapts towards")
-    magnet: NonNegative = key(0.0, "Weight of the KL towards a copy of the actor; 0 is off")
-    magnet_every: Count = key(40, "Updates between two refreshes of that copy")
+    magnet: NonNegative | Auto = key(
+        "auto", "First weight of the KL towards a copy of the actor; 0 turns off that of auto too"
+    )
+    magnet_final: NonNegative | Auto | None = key(
+        "auto", "It moves linearly to this; null holds it; auto is 1.5 in zero-sum self-play"
+    )
+    magnet_every: Count | Auto = key(
+        "auto", "Updates between two refreshes of that copy; auto is 40, or 4 for auto's own magnet"
+    )
     value_clip: Positive | None = key(None, "Clip a value's change, in normalised units")
     huber_delta: Positive | None = key(10.0, "Huber value loss; null is half the squared error")
     normalize_values: Flag = key(True, "Standardise value targets by running statistics")
@@ -508,6 +524,16 @@ def opponents_named(config: Config) -> dict[str, str]:
 def is_frozen(config: Config, group: str) -> bool:
     own = config.per_group.get(group)
     return bool(own and own.frozen)
+
+
+def chosen(value: T | Literal["auto"]) -> T:
+    """A key of a run's own config, in which the plan has left no `auto`."""
+    assert value != "auto"
+    return value
+
+
+def has_magnet(keys: PPOConfig) -> bool:
+    return any(weight not in (0, None, "auto") for weight in (keys.magnet, keys.magnet_final))
 
 
 def keeps_outputs(config: Config) -> bool:

@@ -15,6 +15,7 @@ from mappo.config.keys import own_keys
 from mappo.models.checks.behaviour import example_inputs
 from mappo.models.players import call_model, initial_memory
 from mappo.training.build import RunParts
+from mappo.training.memory_estimate import planned_chunking
 from mappo.trees import Path, Tree, path_name, tree_items, tree_map
 
 AXES = (2, 3)  # any T and B: the axes are named by their place
@@ -24,10 +25,13 @@ RULES = {
     "seed": "drawn anew for each run",
     "device": "CUDA where there is one",
     "threads": "OMP_NUM_THREADS, or else the cores that may be used",
-    "rollout.envs": "by the kind of environment; fewer for large steps or teams",
-    "rollout.length": "by the kind of environment; shorter for large steps",
+    "rollout.envs": "more for a longer run, and on a GPU; fewer for large steps or teams",
+    "rollout.length": "so that the run has 128 updates or more; shorter for large steps",
     "rollout.workers": "where a Python step is slow enough to repay them, or a key needs them",
     "model.action_range": "the bounds of a Box; measured in random play if they are wide",
+    "ppo.epochs": "fewer where the run has many steps, and they are cheap",
+    "ppo.minibatches": "more for a larger rollout",
+    "ppo.critic_lr": "ppo.lr, or less for a small minibatch",
     "ppo.block_steps": "bounds the memory of one backward pass",
 }
 
@@ -63,7 +67,7 @@ def inspect(asked: Config, parts: RunParts) -> Inspection:
     """Call each model once on made-up inputs. `parts` were assembled from `asked`."""
     plan, networks, cpu = parts.plan, parts.networks.cpu(), torch.device("cpu")
     inputs = example_inputs(networks, AXES, np.random.default_rng(0))
-    actors, recurrent = {}, False
+    actors = {}
     for name in networks.trained:
         policy = networks.players[name]
         given = policy.with_agent_id(replace(inputs.groups[name], action=None))
@@ -72,7 +76,6 @@ def inspect(asked: Config, parts: RunParts) -> Inspection:
         gets = _fields("inputs", given, "TBA") + _shapes("memory", memory, "BA")
         returns = _shapes("outputs", outputs, "TBA") + _shapes("memory", moved, "BA")
         actors[name] = Model(type(policy.actor).__name__, _parameters(policy), gets, returns)
-        recurrent |= any(tree_items(memory))
 
     memory = initial_memory(networks.critic, AXES[1], cpu)
     values, moved = networks.values(inputs, tree_map(torch.clone, memory))
@@ -84,8 +87,7 @@ def inspect(asked: Config, parts: RunParts) -> Inspection:
     critic = Model(type(networks.critic).__name__, _parameters(networks.critic), gets, returns)
 
     config = plan.config
-    chunk = min(config.model.chunk, plan.length) if recurrent or any(tree_items(memory)) else 1
-    chunking = Chunking(plan.length, plan.envs, chunk, config.ppo.minibatches, plan.block_steps)
+    chunking = planned_chunking(config, plan.sizes)
     picked, reasons = _by_key(config), RULES | plan.reasons
     autos = {k: (picked[k], reasons.get(k, "")) for k, x in _by_key(asked).items() if x == "auto"}
     autos |= {k: (picked[k], why) for k, why in reasons.items() if k.startswith("per_group.")}

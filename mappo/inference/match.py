@@ -111,6 +111,7 @@ class Match:
                 frame, starts = opened.render(), next_starts
                 live = {name: slots.live.clone() for name, slots in view.groups.items()}
                 first = {name: slots.first.clone() for name, slots in view.groups.items()}
+                acting = {name: slots.acting.clone() for name, slots in view.groups.items()}
                 with torch.no_grad():
                     by_group = {
                         name: player.step(view.groups[name], states[name], generator)
@@ -125,7 +126,17 @@ class Match:
                 finished = done if step.abandoned is None else done & ~step.abandoned
                 next_starts = self._starts(view)
                 yield PlayedStep(
-                    frame, starts, next_starts, live, first, reward, done, finished, step.metrics
+                    frame=frame,
+                    starts=starts,
+                    next_starts=next_starts,
+                    live=live,
+                    first=first,
+                    acting=acting,
+                    reward=reward,
+                    truncated={name: x.truncated for name, x in step.outcomes.items()},
+                    done=done,
+                    finished=finished,
+                    metrics=step.metrics,
                 )
 
     def close(self) -> None:

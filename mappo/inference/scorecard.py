@@ -41,7 +41,9 @@ class PlayedStep:
     next_starts: dict[int, int]  # after it
     live: dict[str, Tensor]  # [B, A] before the step
     first: dict[str, Tensor]  # [B, A] before the step
+    acting: dict[str, Tensor]  # [B, A] before the step
     reward: dict[str, Tensor]  # [B, A]
+    truncated: dict[str, Tensor]  # [B, A]
     done: Tensor  # [B]
     finished: Tensor  # [B] done, and not by a crash
     metrics: dict[str, Tensor]  # [B] each, with NaN where one is not reported

@@ -5,11 +5,9 @@ small steps would take most of a run to get from one to the other. So the same e
 at random with ever larger actions, and the rewards show at which size the actions matter.
 """
 
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count, islice, takewhile
@@ -20,10 +18,11 @@ from torch import Tensor
 
 from mappo.inference.match import Match
 from mappo.inference.players import Setup
+from mappo.inference.scorecard import PlayedStep
 from mappo.models.actions import ActionCodec
 from mappo.models.bounds import WIDE, Bounds
 from mappo.models.networks import Networks
-from mappo.models.random_player import RandomPlayer
+from mappo.training.random_steps import from_random_steps
 
 ENVS, FEWEST_STEPS, MOST_STEPS = 8, 8, 128  # of one trial, which has up to 1% of a run's steps
 NO_BOUND = 1e6  # the largest radius that is tried without bounds, or that bounds are trusted with
@@ -185,20 +184,12 @@ def _random_play(
     match: Match, setup: Setup, codecs: Mapping[str, ActionCodec], length: int
 ) -> dict[str, Tensor]:
     """Each group's rewards, from the same seed each time. Nothing if the environment fails."""
-    players = dict(match.fixed)
-    for name, codec in codecs.items():
-        player = RandomPlayer(setup.spec.groups[name], normalize=False)
-        player.codec = deepcopy(codec)
-        players[name] = player.to(setup.device)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with closing(match.steps(players, match.width(ENVS), seed=0)) as played:
-                rewards = [
-                    {name: x.double().mean(1) for name, x in step.reward.items()}
-                    for step in islice(played, length)
-                ]
-    except Exception:  # if the size of the actions was not the cause, training meets it again
-        match.close()
-        return {}
-    return {name: torch.stack([step[name] for step in rewards]).cpu() for name in codecs}
+
+    def rewards(played: Iterator[PlayedStep]) -> dict[str, Tensor]:
+        steps = [
+            {name: x.double().mean(1) for name, x in step.reward.items()}
+            for step in islice(played, length)
+        ]
+        return {name: torch.stack([step[name] for step in steps]).cpu() for name in codecs}
+
+    return from_random_steps(rewards, match, setup, codecs, match.width(ENVS)) or {}

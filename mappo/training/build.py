@@ -23,9 +23,11 @@ from mappo.system.ranks import ALONE, Ranks
 from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import borrowed_torch_stream
 from mappo.training.action_ranges import measure_action_ranges
+from mappo.training.learning_keys import with_learning_keys
 from mappo.training.memory_estimate import WeightLimit, measure
 from mappo.training.named_callbacks import callback_makers
 from mappo.training.plan import Plan, draft_plan, finish_plan
+from mappo.training.warm_start import with_its_layers
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ def _build(
     device = resolve_device(config.device)
     if ranks.size > 1:  # all ranks share one config, so it must not name the GPU of one
         device = torch.device(device.type)
+    if config.init_from and not resumed:
+        config = with_its_layers(config, config.init_from)
     layouts = resumed.layouts if resumed else None
     setup = load_players(config, device, env=env, held=held, new_run=not resumed, layouts=layouts)
     draft = ranks.gather(draft_plan(config, setup.source, device, own, arrays=setup.arrays))[0]
@@ -119,6 +123,8 @@ def _build(
     setup = replace(setup, config=plan.config, spec=plan.spec)
     if not resumed:
         measure_action_ranges(networks, setup, config.steps)
+    plan = ranks.gather(with_learning_keys(plan, networks, setup))[0]
+    setup = replace(setup, config=plan.config)
     for tensor in networks.state_dict().values():  # a user's model may not draw from our seed
         ranks.copy_first(tensor)
     return RunParts(setup, plan, own, networks.to(device), device, callbacks)

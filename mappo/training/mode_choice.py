@@ -16,7 +16,7 @@ from torch import Tensor
 from mappo.adapters.access import access_to
 from mappo.adapters.reach import Request
 from mappo.adapters.wrappers import EmptySlotRewards, regrouped
-from mappo.config.keys import Config, for_group, is_frozen
+from mappo.config.keys import Config, for_group, has_magnet, is_frozen
 from mappo.errors import warn
 from mappo.models.players import Player
 from mappo.policy import Policy
@@ -28,6 +28,7 @@ from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import torch_threads
 from mappo.training.build import RunParts
 from mappo.training.loop import Loop
+from mappo.training.rollout_size import FEWEST_ENVS
 from mappo.trees import Tree, tree_map
 
 SHARE = 0.04  # of the run's steps, which is the most that is played
@@ -109,7 +110,7 @@ class ModeChoice:
         """Greedy returns in one further Python environment, if that is cheap and can be had."""
         parts, keys, budget = self._parts, self._config.env, int(SHARE * counters.env_steps)
         lengths = [counters.returns.get(f"episode_length/{name}", 0) for name in policy.groups]
-        fragile = keys.per_process or keys.restarts or parts.plan.envs < FEWEST_PAIRS
+        fragile = keys.per_process or keys.restarts or parts.plan.envs < FEWEST_ENVS
         if parts.source.batched or fragile or self._loop.ranks.size > 1:
             return None
         if not min(lengths) or budget < FEWEST_ALONE * max(lengths):
@@ -244,8 +245,8 @@ def _why_exploitable(config: Config, zero_sum: bool) -> str | None:
     groups = (for_group(config, name) for name in config.per_group)
     if config.league.past:
         return "the opponents in a league could exploit greedy play"
-    if any(each.ppo.magnet for each in (config, *groups)):
-        return "ppo.magnet trains a mixed strategy"
+    if any(has_magnet(each.ppo) for each in (config, *groups)):
+        return "the magnet trains a mixed strategy"
     return "an opponent could exploit greedy play in a zero-sum game" if zero_sum else None
 
 

@@ -5,15 +5,13 @@ import secrets
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import sqrt
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from mappo.adapters.source import EnvSource
-from mappo.algorithm.schedules import ENTROPY, ENTROPY_WITH_TURNS
 from mappo.config import Config
-from mappo.config.keys import RolloutConfig, for_group, is_from_preset, own_keys
+from mappo.config.keys import for_group, own_keys
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import as_globs, assign_groups, single_out
 from mappo.inference.array_layouts import ArrayReading, with_layouts
@@ -26,17 +24,14 @@ from mappo.system.cpus import cpu_allowance, is_torchruns, local_ranks
 from mappo.system.devices import DeviceMemory, device_memory
 from mappo.system.ranks import Ranks
 from mappo.training.memory_estimate import Footprint, Sizes, estimate, require_room
+from mappo.training.rollout_size import critic_lr_for, epochs_for, minibatches_for, rollout_size
+
+Number = TypeVar("Number", int, float)
 
 FEW_AGENTS = 8  # up to here each slot may have weights of its own
 WIDEST_ID = 32  # slots up to which an id is a one-hot, whose cost grows as their square
 WIDEST_OWN_ID = 1024  # the same for an actor of the user's, which pays only if it reads them
-AUTO_AGENT_STEPS = 1 << 16  # that are enough for an update
-AUTO_BYTES = 1 << 30  # per rollout
-FIRST_RETURN_STEPS, FEWEST_ENVS = 8192, 8  # for long episodes, so that the first ones end soon
-AUTO_PROCESSES = 8  # under env.per_process
 CPU_BLOCK_BYTES = 1 << 27  # of activations per backward pass
-GPU_ENVS = 256  # for a million steps, and twice as many for four times the steps
-FEWEST_UPDATES = 100  # that a rollout which grows for a GPU must leave
 # Read once, as torch does. An environment's package may set it later for itself, as magent2 does.
 THREADS_ASKED = os.environ.get("OMP_NUM_THREADS", "")
 
@@ -45,7 +40,7 @@ THREADS_ASKED = os.environ.get("OMP_NUM_THREADS", "")
 class Draft:
     """All that it takes to build the networks. The size of a rollout then depends on theirs."""
 
-    config: Config  # with `auto` left only for the rollout, the blocks and the threads
+    config: Config  # with `auto` left only for the rollout, the `ppo` keys and the threads
     spec: EnvSpec
     reasons: dict[str, str]
     seed: int
@@ -55,7 +50,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config  # with no `auto` left
+    config: Config  # with no `auto` left, once `with_learning_keys` has had it
     spec: EnvSpec  # in the config's groups, and with a state only if the critic reads it
     reasons: dict[str, str]  # by key, for each `auto`
     envs: int
@@ -105,7 +100,6 @@ def draft_plan(
     _check_per_group(config, spec)
     sides = league_sides(config, spec, source.turn_based)
     chosen = _critic(config, spec, source, own) | _agent_ids(config, spec, own)
-    chosen |= _entropies(config, source)
     if config.ppo.order == "sequential" and len(set(spec.groups) - set(config.fixed)) == 1:
         warnings.warn(
             "ppo.order=sequential updates one group after another, but only one is trained, so "
@@ -132,30 +126,34 @@ def draft_plan(
 
 def finish_plan(draft: Draft, source: EnvSource, sizes: Sizes) -> Plan:
     """Fit the rollout to the measured sizes. A run that does not fit its device is refused."""
-    config, spec, memory, reasons = draft.config, draft.spec, draft.memory, dict(draft.reasons)
-    device, stored = torch.device(config.device), sizes.stored
-    envs, length = _rollout_size(config, spec, source, stored, memory.free)
-    if config.rollout.envs == "auto" or is_from_preset(config, "rollout.envs"):
-        envs = -(-envs // Ranks.current().size)  # more ranks must not mean fewer updates
-    horizon = config.schedule_steps or config.steps
-    if device.type == "cuda" and source.batched and config.rollout.envs == "auto":
-        envs = _grown_for_gpu(envs, length, horizon, _steps_that_fit(stored, memory.free))
-        reasons["rollout.envs"] = "on a GPU, more for a longer run; fewer for large steps"
+    config, spec, memory = draft.config, draft.spec, draft.memory
+    device = torch.device(config.device)
+    envs, length = rollout_size(config, spec, source, sizes.stored, memory.free)
+    steps, ppo = envs * length * Ranks.current().size, config.ppo
+    minibatches = _or(ppo.minibatches, minibatches_for(steps, spec))
     block_steps = max(1, _block_bytes(device, memory) // sizes.working)
     numbers = {
         "rollout.envs": envs,
         "rollout.length": length,
         "rollout.workers": min(envs, _or(config.rollout.workers, source.auto_workers(envs))),
-        "ppo.block_steps": _or(config.ppo.block_steps, block_steps),
+        "ppo.block_steps": _or(ppo.block_steps, block_steps),
         "threads": _or(config.threads, _auto_threads()),
     }
-    config = config.replace(numbers, {"schedule_steps": horizon})
+    others = {
+        "ppo.epochs": _or(ppo.epochs, epochs_for(config, spec, source)),
+        "ppo.minibatches": minibatches,
+        "ppo.critic_lr": _or(ppo.critic_lr, critic_lr_for(ppo.lr, steps / minibatches, spec)),
+        "schedule_steps": config.schedule_steps or config.steps,
+    }
+    config = config.replace(numbers, others)
     fields = {key.rpartition(".")[2]: value for key, value in numbers.items()}
     require_room(config, spec, sizes, memory.free)
-    return Plan(config, spec, reasons, **fields, seed=draft.seed, sizes=sizes, sides=draft.sides)
+    return Plan(
+        config, spec, draft.reasons, **fields, seed=draft.seed, sizes=sizes, sides=draft.sides
+    )
 
 
-def _or(value: Any, automatic: int) -> int:
+def _or(value: Any, automatic: Number) -> Number:
     return automatic if value == "auto" else value
 
 
@@ -223,18 +221,6 @@ def _largest_picture(spec: EnvSpec) -> int:
     return max((x.size for x, _ in found if max(x.shape) > LARGEST_SIDE), default=0)
 
 
-def _entropies(config: Config, source: EnvSource) -> dict[str, tuple[Any, str]]:
-    asked = {f"per_group.{k}.": own_keys(config, k, "ppo").get("entropy") for k in config.per_group}
-    why = "agents take turns" if source.turn_based else "the rewards sum to zero"
-    self_play = ENTROPY_WITH_TURNS, f"{why}, and self-play must keep exploring"
-    chosen = self_play if source.turn_based or source.zero_sum else (ENTROPY, "agents act at once")
-    return {
-        f"{place}ppo.entropy": chosen
-        for place, entropy in ({"": config.ppo.entropy} | asked).items()
-        if entropy == "auto"
-    }
-
-
 def _check_per_group(config: Config, spec: EnvSpec) -> None:
     trained = [name for name in spec.groups if name not in config.fixed]
     for name, keys in config.per_group.items():
@@ -280,61 +266,6 @@ def _agent_id(
     if largest > (WIDEST_OWN_ID if own_actor else WIDEST_ID):
         return {key: ("digits", why)}
     return {key: (largest > 1, why)}
-
-
-def _rollout_size(
-    config: Config, spec: EnvSpec, source: EnvSource, step_bytes: int, free: int
-) -> tuple[int, int]:
-    keys, batched = _within_processes(config), source.batched
-    envs, length = _or(keys.envs, 128 if batched else 32), _or(keys.length, 32 if batched else 64)
-    if keys.envs == keys.length == "auto":  # the same steps per update, from fewer environments
-        while envs * (source.episode_limit or 0) > FIRST_RETURN_STEPS and envs > FEWEST_ENVS:
-            envs, length = envs // 2, length * 2
-    if keys.length == "auto" and keys.envs != "auto":  # fewer environments take longer rollouts
-        length = max(length, min(512, 1024 // envs))
-    agents = sum(len(group.agents) for group in spec.groups.values())
-    fit, enough = _steps_that_fit(step_bytes, free), AUTO_AGENT_STEPS // agents
-    # A large team takes fewer environments. Only a lack of memory makes a rollout short.
-    stages = ((min(fit, enough), 4, 64), (enough, 2, 64), (fit, 4, 16), (fit, 1, 2))
-    for most, fewest_envs, shortest in stages:
-        while keys.envs == "auto" and envs * length > most and envs > fewest_envs:
-            envs //= 2
-        while keys.length == "auto" and envs * length > most and length > shortest:
-            length //= 2
-    return envs, length
-
-
-def _within_processes(config: Config) -> RolloutConfig:
-    """The rollout's keys, with as many environments as `env.per_process` leaves room for."""
-    keys, each = config.rollout, config.env.per_process
-    if each is None:
-        return keys
-    room = each * (AUTO_PROCESSES if keys.workers == "auto" else max(1, keys.workers))
-    if keys.envs == "auto":
-        return keys.model_copy(update={"envs": min(room, max(32, room // each))})
-    if keys.workers != "auto" and keys.envs > room:
-        raise UsageError(
-            f"env.per_process={each} and rollout.workers={keys.workers} leave room for {room} of "
-            f"the {keys.envs} environments. Set rollout.workers=auto, or lower rollout.envs."
-        )
-    return keys
-
-
-def _steps_that_fit(step_bytes: int, free: int) -> int:
-    return min(AUTO_BYTES, free // 4) // step_bytes
-
-
-def _grown_for_gpu(envs: int, length: int, horizon: int, most_steps: int) -> int:
-    """A GPU steps more environments in about the same time, but fewer updates learn less."""
-    ranks = Ranks.current().size
-    most = min(
-        GPU_ENVS * sqrt(horizon / 1e6) / ranks,
-        horizon / (FEWEST_UPDATES * length * ranks),
-        most_steps / length,
-    )
-    while 2 * envs <= most:
-        envs *= 2
-    return envs
 
 
 def _block_bytes(device: torch.device, memory: DeviceMemory) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mappo.config.flat import value_text
-from mappo.config.keys import ModelConfig
+from mappo.config.keys import Config, ModelConfig, revised
 from mappo.errors import UsageError
 from mappo.groups import difference
 from mappo.models.actions import ActionCodec
@@ -32,6 +32,14 @@ SHAPING += ["previous_action", "previous_reward"]
 
 class _Misfit(Exception):
     """Why an actor cannot take the saved weights, and what to do about it."""
+
+
+def with_its_layers(config: Config, source: str) -> Config:
+    """The config with the widths and norms of `source`, where the user has not given any."""
+    description, _, file = _read(Path(source).expanduser())
+    theirs = next(iter(policy_file.parse(description, file)[1].values()))
+    left_open = {"hidden", "layer_norm"} - config.model.model_fields_set
+    return revised(config, {f"model.{key}": getattr(theirs, key) for key in sorted(left_open)})
 
 
 def warm_start(networks: Networks, source: str) -> list[str]:

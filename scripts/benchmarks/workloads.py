@@ -19,10 +19,14 @@ MEMORY = f"{PAPER} model.memory_size=64 model.chunk=25"
 SCALE = f"{SHAPE} ppo.epochs=2 ppo.minibatches=8"
 CROWD = f"{SCALE} env.id=mappo/navigation rollout.envs=64"
 MPE2 = "env.id=mpe/simple_spread-v4"
-# The general defaults, with the sizes written out so that they stay when a default changes.
-PICTURES = "rollout.envs=4 rollout.workers=2 ppo.epochs=4 ppo.minibatches=4 model.hidden=[64,64]"
-PLAYED = "rollout.envs=4 rollout.length=25 rollout.workers=0 model.hidden=[64,64]"
+# The sizes are written out, so that a workload stays when a default changes.
+LAYERS = "model.hidden=[64,64] model.layer_norm=false"
+PASSES = f"{LAYERS} ppo.epochs=4 ppo.minibatches=4"
+SMALL = f"{PASSES} rollout.envs=128 rollout.length=32"
+PICTURES = f"{PASSES} rollout.envs=4 rollout.workers=2"
+PLAYED = f"{LAYERS} rollout.envs=4 rollout.length=25 rollout.workers=0"
 OWN = "benchmarks.own_parts"
+STILL = f"env.id={OWN}:Still {SMALL}"
 
 WORKLOADS = {
     "MLP": Workload(PAPER, 1.52, count_launches=True),
@@ -30,11 +34,13 @@ WORKLOADS = {
     "LSTM": Workload(f"{MEMORY} model.memory=lstm", 9.64),
     "ENCODER": Workload(f"{PAPER} model.encoder={OWN}:plain_encoder", 1.52),
     "ACTOR": Workload(f"{PAPER} model.actor={OWN}:PlainActor replay=all", 1.52),
-    "DEFAULTS": Workload("env.id=mappo/spread", count_launches=True),
-    "DEFAULTS-GRU": Workload("env.id=mappo/spread model.memory=gru"),
-    "DEFAULTS-LSTM": Workload("env.id=mappo/spread model.memory=lstm"),
-    "LONG": Workload("env.id=mappo/spread rollout.envs=16 rollout.length=25"),
-    "LEAGUE": Workload("env.id=mappo/tag league.past=0.5 league.size=16 league.every_steps=1"),
+    "SMALL": Workload(f"env.id=mappo/spread {SMALL}", count_launches=True),
+    "SMALL-GRU": Workload(f"env.id=mappo/spread {SMALL} model.memory=gru"),
+    "SMALL-LSTM": Workload(f"env.id=mappo/spread {SMALL} model.memory=lstm"),
+    "LONG": Workload(f"env.id=mappo/spread {PASSES} rollout.envs=16 rollout.length=25"),
+    "LEAGUE": Workload(
+        f"env.id=mappo/tag {SMALL} league.past=0.5 league.size=16 league.every_steps=1"
+    ),
     "RWARE": Workload("rware"),
     "SMAX-SPEED": Workload("smax"),
     "SMAX-START": Workload("smax", figure="seconds"),  # until the first update has ended
@@ -58,13 +64,13 @@ WORKLOADS = {
     "BASE": Workload(f"{SCALE} rollout.envs=512"),
     "ENVS-X10": Workload(f"{SCALE} rollout.envs=5120"),
     "LENGTH-X10": Workload(f"{SCALE} rollout.envs=512 rollout.length=250"),
-    # General defaults, on 80 nested leaves and on the same 420 numbers as one Box.
-    "NESTED": Workload(f"env.id={OWN}:Still env.kwargs.nested=true"),
-    "FLAT": Workload(f"env.id={OWN}:Still env.kwargs.nested=false"),
+    # 80 nested leaves, and the same 420 numbers as one Box.
+    "NESTED": Workload(f"{STILL} env.kwargs.nested=true"),
+    "FLAT": Workload(f"{STILL} env.kwargs.nested=false"),
 }
 SUITES = {
-    "core": ["MLP", "GRU", "ENCODER", "ACTOR", "DEFAULTS"],
-    "tasks": ["RWARE", "SMAX-SPEED", "DEFAULTS-GRU", "DEFAULTS-LSTM", "BATTLE"],
+    "core": ["MLP", "GRU", "ENCODER", "ACTOR", "SMALL"],
+    "tasks": ["RWARE", "SMAX-SPEED", "SMALL-GRU", "SMALL-LSTM", "BATTLE"],
     "playing": ["ACT", "ACT-GRU", "EVAL", "EVAL-PYTHON"],
     "workers": ["PYTHON", "PYTHON-0", "MPE2-ALONE"],
     "scale": ["AGENTS-40", "AGENTS-400", "BASE", "ENVS-X10", "LENGTH-X10"],

@@ -17,11 +17,13 @@ from tests.support.updates import run, weights
 )
 def test_rates_at_the_start_a_third_the_end_and_past_it(kind, shares):
     keys = {"lr": 2, "critic_lr": 4, "lr_schedule": kind, "lr_final": 0.1}
-    keys = Config(ppo=keys | {"entropy": 0.3, "entropy_final": 0}).ppo
+    keys |= {"entropy": 0.3, "entropy_final": 0, "magnet": 0, "magnet_final": 3}
+    keys = Config(ppo=keys).ppo
     rates = [scheduled(keys, progress) for progress in (0, 1 / 3, 1, 7)]
     assert [r.lr / 2 for r in rates] == pytest.approx(shares)
     assert [r.critic_lr / 4 for r in rates] == pytest.approx(shares)
     assert [r.entropy for r in rates] == pytest.approx([0.3, 0.2, 0, 0])
+    assert [r.magnet for r in rates] == pytest.approx([0, 1, 3, 3])
 
 
 def test_the_optimisers_follow_schedule_steps():

@@ -78,7 +78,7 @@ class Embedder(nn.Module):
 @pytest.mark.parametrize("choices", [8, 9])
 @pytest.mark.parametrize(
     ("actor", "hidden"),
-    [(None, {"encoder.mlp.0.weight", "encoder.mlp.2.weight"}), (Embedder, {"hidden.weight"})],
+    [(None, {"encoder.mlp.0.weight", "encoder.mlp.3.weight"}), (Embedder, {"hidden.weight"})],
 )
 def test_heads_and_embeddings_take_adam_at_any_size(choices, actor, hidden):
     def after_one_step(optimizer):
@@ -95,18 +95,27 @@ ONE_STEP = ("ppo.epochs=1", "ppo.minibatches=1")
 
 
 def test_the_rate_and_the_penalty_follow_the_kl_that_one_step_caused():
-    keys = ("ppo.lr=0.1", "ppo.kl_penalty=0.2", "model.normalize_observations=false")
+    keys = ("ppo.lr=0.2", "ppo.kl_penalty=0.2", "model.normalize_observations=false")
     trainer, kept = default_trainer("mappo/spread", *ONE_STEP, *keys), []
     metrics = trainer.loop.step(lambda rollout: kept.append(copied(rollout)))
     new, _ = trainer.networks.players["agent"](kept[0].inputs.groups["agent"], None)
     old = kept[0].decisions["agent"].outputs.log_softmax(-1)
     kl = (old.exp() * (old - new.outputs.log_softmax(-1))).sum(-1).mean().item()
     assert metrics["update_kl/agent"] == pytest.approx(kl, rel=1e-4)
-    assert metrics["kl/agent"] == pytest.approx(0, abs=1e-6) and kl > 0.08
-    assert (metrics["kl_penalty/agent"], metrics["lr_share/agent"]) == pytest.approx((0.3, 0.5))
+    assert metrics["kl/agent"] == pytest.approx(0, abs=1e-6) and kl > 4 * 0.06
+    assert (metrics["kl_penalty/agent"], metrics["lr_share/agent"]) == pytest.approx((0.3, 1 / 8))
 
 
 def test_one_step_per_update_is_held_near_the_kl_limit():
-    history = run(default_trainer("mappo/spread", *ONE_STEP, "ppo.lr=0.1"), 12)
-    assert history[-1]["lr_share/agent"] < 0.5
-    assert history[-1]["update_kl/agent"] < 0.05 < history[0]["update_kl/agent"]
+    history = run(default_trainer("mappo/spread", *ONE_STEP, "ppo.lr=0.4"), 12)
+    assert history[-1]["lr_share/agent"] < 0.25
+    assert history[-1]["update_kl/agent"] < 2 * 0.06 < history[0]["update_kl/agent"]
+
+
+def test_the_kl_limit_falls_with_the_schedule():
+    """At an even pace of 384 steps, the fourth update starts halfway through the run."""
+    keys = ("steps=2304", "ppo.lr_final=0.2", "ppo.lr_kl=0.002", "threads=1")
+    third, fourth = run(default_trainer("mappo/spread", *ONE_STEP, *keys), 4)[2:]
+    factor = (0.6 * 0.002 / fourth["update_kl/agent"]) ** 0.5
+    assert 0.5 < factor < 1.2
+    assert fourth["lr_share/agent"] == pytest.approx(factor * third["lr_share/agent"], rel=1e-4)

@@ -76,7 +76,7 @@ def test_environment_arguments_get_natural_types(text, expected):
         ("steps=", "but is empty"),
         ("ppo.lr=nan", "a number > 0"),
         ("ppo.lr=inf", "a number > 0"),
-        ("ppo.gamma=0,9", ">= 0 and <= 1, but is 0,9"),
+        ("ppo.gamma=0,9", ">= 0 and <= 1, or auto, but is 0,9"),
         ("rollout.envs=0", "a whole number >= 1, or auto"),
         ("model.memory=gur", "none, gru or lstm, but is gur. Did you mean gru?"),
         ("model.hidden=[]", "a list of 1 or more"),

@@ -138,23 +138,35 @@ def test_the_estimate_of_a_rollouts_size_is_close(keys):
 
 
 @pytest.mark.parametrize(
-    ("env", "entropy"), [("mappo/spread", 0.01), ("classic/tictactoe-v3", 0.05)]
-)
-def test_games_with_turns_explore_more(env, entropy):
-    assert plan(None, f"env.id={env}").config.ppo.entropy == entropy
-    assert plan(None, f"env.id={env}", "ppo.entropy=0.2").config.ppo.entropy == 0.2
-
-
-@pytest.mark.parametrize(
     ("words", "expected"),
     [
-        (["env.id=Pendulum-v1"], (32, 64)),  # 200 steps
-        (["env.id=Pendulum-v1", "env.max_steps=500"], (16, 128)),
-        (["env.id=Pendulum-v1", "env.max_steps=5000"], (8, 256)),
-        (["env.id=mamujoco/HalfCheetah-2x3"], (8, 256)),
-        (["env.id=mamujoco/HalfCheetah-2x3", "rollout.length=16"], (32, 16)),
+        (["env.id=Pendulum-v1"], (32, 128)),  # 200 steps
+        (["env.id=Pendulum-v1", "env.max_steps=3000"], (8, 512)),
+        (["env.id=mamujoco/HalfCheetah-2x3"], (16, 256)),
+        (["env.id=mamujoco/HalfCheetah-2x3", "rollout.length=16"], (16, 16)),
     ],
 )
 def test_long_episodes_take_fewer_environments_so_that_a_return_comes_early(words, expected):
-    made = plan(None, *words)
+    made = plan(None, "ppo.gamma=0.99", "ppo.entropy=0", *words)
     assert (made.envs, made.length) == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "words", "expected"),
+    [
+        (Echo, ["steps=2e4"], (4, 64, 4, 2, 0.0028)),
+        (Echo, ["steps=2e5"], (16, 64, 4, 2, 0.0057)),
+        (Echo, ["steps=2e6"], (32, 256, 3, 8, 0.008)),
+        (Echo, ["steps=2e4", "rollout.workers=12"], (12, 21, 4, 2, 0.0028)),
+        (Echo, ["steps=2e4", "rollout.envs=64", "ppo.lr=1e-3"], (64, 16, 4, 2, 0.00071)),
+        (Match, ["steps=2e4"], (8, 32, 4, 2, 0.004)),
+        (Match, ["steps=1e6"], (128, 32, 2, 8, 0.008)),
+        (Match, ["steps=1e9"], (512, 32, 2, 8, 0.008)),
+        (Match, ["steps=1e9", "schedule_steps=2e4"], (8, 32, 4, 2, 0.004)),
+        (Match, ["ppo.epochs=7", "ppo.minibatches=3", "ppo.critic_lr=0.1"], (128, 32, 7, 3, 0.1)),
+    ],
+)
+def test_the_sizes_follow_the_budget_and_a_given_key_wins(env, words, expected):
+    made = plan(env, *words)
+    keys = made.config.ppo
+    assert (made.envs, made.length, keys.epochs, keys.minibatches, keys.critic_lr) == expected

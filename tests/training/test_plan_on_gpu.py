@@ -31,12 +31,13 @@ def plan(*words, env=SPREAD, device="cuda", free=80, total=80):
 
 
 @pytest.mark.parametrize(
-    ("steps", "envs"), [(1e4, 128), (9e5, 128), (1e6, 256), (4e6, 512), (1e8, 2048), (1e9, 4096)]
+    ("steps", "on_cpu", "on_gpu"),
+    [(1e4, 8, 8), (9e5, 128, 128), (1e6, 128, 256), (4e6, 512, 512), (1e8, 512, 2048)],
 )
-def test_a_longer_run_gets_more_environments_on_a_gpu_alone(steps, envs):
+def test_a_long_run_gets_more_environments_on_a_gpu_than_on_a_cpu(steps, on_cpu, on_gpu):
     gpu, cpu = (plan(f"steps={steps}", device=device) for device in ("cuda", "cpu"))
-    assert (gpu.envs, gpu.length) == (envs, 32)
-    assert (cpu.envs, cpu.length) == (128, 32)
+    assert (gpu.envs, gpu.length) == (on_gpu, 32)
+    assert (cpu.envs, cpu.length) == (on_cpu, 32)
 
 
 def test_what_keeps_a_rollout_from_growing(monkeypatch):
