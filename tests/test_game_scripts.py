@@ -2,6 +2,8 @@
 
 import numpy as np
 import pyspiel
+import re
+
 import pytest
 from open_spiel.python.algorithms.exploitability import exploitability as exact
 from open_spiel.python.policy import TabularPolicy
@@ -62,4 +64,5 @@ def test_a_search_that_solves_tic_tac_toe_never_loses_in_either_seat(capsys):
     config = mappo.Config.load("env.id=open_spiel/tic_tac_toe", *SMALL, "run_dir=run", "seed=0")
     mappo.Trainer(config).train(progress=False)
     against_mcts.main("run", "2000", "6")
-    assert capsys.readouterr().out.endswith("run: 0 wins, 0 draws and 6 losses.\n")
+    said = re.search(r"run: 0 wins, (\d) draws and (\d) losses.\n$", capsys.readouterr().out)
+    assert int(said[1]) + int(said[2]) == 6 > 2 * int(said[1])

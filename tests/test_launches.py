@@ -14,7 +14,8 @@ def counted(*words):
 
 
 @pytest.mark.parametrize(
-    "words", [["spread-gpu"], ["recall", "ppo.epochs=2"], ["tag", "ppo.epochs=1", "rollout.length=25"]]
+    "words",
+    [["spread-gpu"], ["recall", "ppo.epochs=2"], ["tag", "ppo.epochs=1", "rollout.length=25"]],
 )
 def test_launches_do_not_grow_with_the_batch_and_only_the_metrics_are_read_back(words, monkeypatch):
     reads, words = [], [*words, "ppo.minibatches=4"]

@@ -26,7 +26,7 @@ CHANGES = {
     "hook in place": lambda a: a.head.register_forward_hook(negate_in_place),
     "forward": lambda a: halve_forward(a.head),
     "swapped layer": lambda a: a.encoder.mlp.__setitem__(1, nn.GELU()),
-    "added layer": lambda a: a.encoder.mlp.append(nn.Linear(64, 64)),
+    "added layer": lambda a: a.encoder.mlp.append(nn.Linear(128, 128)),
 }
 WATCHERS = {
     "hook": lambda a: a.head.register_forward_hook(lambda *_: None),

@@ -17,7 +17,7 @@ MOST_CANDIDATES = 4  # checkpoints that are held while their episodes are being 
 
 
 class BestScore:
-    def __init__(self, config: Config, trained: Sequence[str], zero_sum: bool) -> None:
+    def __init__(self, config: Config, trained: Sequence[str], zero_sum: bool | None) -> None:
         self._key, self._warned = config.checkpoint.best, False
         # A frozen group may be the opponent, whose return falls as the others get better.
         self._trained = [name for name in trained if not is_frozen(config, name)] or trained

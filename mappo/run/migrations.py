@@ -100,6 +100,13 @@ def with_slot_names(config: Config) -> Config:
     return revised(config, changes) if config.env.capacity else config
 
 
+def with_steady_magnet(config: Config) -> Config:
+    """Formats 1 to 3 lack some of the magnet's keys, since no run of theirs chose one itself."""
+    steady = {"magnet": 0.0, "magnet_final": None, "magnet_every": 40}
+    lacking = steady.keys() - config.ppo.model_fields_set
+    return revised(config, {f"ppo.{key}": steady[key] for key in sorted(lacking)})
+
+
 def described_alike(earlier: str, now: str) -> bool:
     """Format 3 left out some arguments of an object, and named a lambda by what it calls."""
     if earlier.startswith("lambda"):
@@ -142,6 +149,11 @@ def sweep_settings(stored: dict[str, str]) -> dict[str, str]:
         r"|per_group\.[^.]+(\.ppo|\.model|\.frozen)?=(null|false|\{\})"
     )
     return {key: text for key, text in stored.items() if not idle.fullmatch(f"{key}={text}")}
+
+
+def had_other_rules(stored: Mapping[str, str]) -> bool:
+    """Whether a sweep's variant is from a release in which `auto` stood for other values."""
+    return "ppo.magnet_final" not in stored
 
 
 def _whole_description(policy: dict[str, Any]) -> dict[str, Any]:

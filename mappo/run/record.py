@@ -64,9 +64,10 @@ class RunRecord:
             name: found[name] for name in cls.__dataclass_fields__ if name in _SHAPES & found.keys()
         }
         if "config" not in saved:
-            config = of_run(migrations.with_slot_names(Config.load(folder / CONFIG)), folder)
+            config = migrations.with_slot_names(Config.load(folder / CONFIG))
+            config = of_run(migrations.with_steady_magnet(config), folder)
             return cls(folder, config, config, **known)
-        config = of_run(from_yaml(saved["config"]), folder)
+        config = of_run(migrations.with_steady_magnet(from_yaml(saved["config"])), folder)
         try:
             written, lost = _with_edits(config, saved["config"], folder / CONFIG)
         except UsageError as error:

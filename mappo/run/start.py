@@ -66,6 +66,8 @@ def asked_values(asked: Config, resolved: Config) -> dict[str, str]:
     ours, theirs = _texts(asked), _texts(resolved)
     if asked.schedule_steps == asked.steps and file_of(asked) and not was_set(asked, HORIZON):
         ours[HORIZON] = "null"  # as in a run's config.yaml, where it only repeats steps
+    # A group gets keys of its own where `auto` stands for something else for it.
+    ours = {key: "auto" for key in theirs if key.startswith("per_group.")} | ours
     return {key: text for key, text in ours.items() if theirs.get(key, text) != text}
 
 
@@ -113,7 +115,7 @@ def _continued_config(config: Config, record: RunRecord) -> Config:
     asked = record.asked
     if asked is None:  # an earlier release made it, so it may have chosen all that is left open
         asked = {key: text for key, text in now.items() if _is_left_open(key, text)}
-    chosen = {k: stored[k] for k, text in asked.items() if now.get(k) == text and k in stored}
+    chosen = {k: stored[k] for k, x in asked.items() if now.get(k, "auto") == x and k in stored}
     continued = revised(config, chosen)
     # Code that the user has just named needs no trust. An opponent's weights stay the run's own.
     held = opponents_named(config).keys() - trust.named_code(config).keys()

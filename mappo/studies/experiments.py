@@ -188,7 +188,8 @@ def _line(label: str, method: str, settings: Settings, runs: Sequence[Run]) -> L
 def _labels(lines: Sequence[Settings], runs: Sequence[Run]) -> list[list[str]]:
     """Each line's name and keys. Where many keys differ, as in presets, names stand for those."""
     variables = {key for run in runs for key in run.record.variables}
-    secondary = _secondary_keys(lines, variables) - {key for run in runs for key in run.swept}
+    secondary = _secondary_keys(lines, variables) | _chosen_by_all(runs)
+    secondary -= {key for run in runs for key in run.swept}
     overall, labels = _telling_keys(lines, secondary), []
     names = {line["name"] for line in lines}
     if len(overall) <= FEW_KEYS:
@@ -210,6 +211,13 @@ def _secondary_keys(lines: Sequence[Settings], variables: set[str]) -> set[str]:
     """Those that mostly follow from others, and variables with one value wherever they exist."""
     derived = {key for line in lines for key in line if Role.DERIVED in role_of(key)}
     return derived | {key for key in variables if len({x[key] for x in lines if key in x}) < 2}
+
+
+def _chosen_by_all(runs: Sequence[Run]) -> set[str]:
+    """The keys that every run which has them left to `auto`, so that they follow from others."""
+    asked = [(run.record.asked or {}, run.record.settings(EVERY_ROLE)) for run in runs]
+    given = {key for words, has in asked for key in has if words.get(key) != "auto"}
+    return {key for words, _ in asked for key in words} - given
 
 
 def _telling_keys(lines: Sequence[Settings], secondary: set[str]) -> list[str]:

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
@@ -15,11 +15,13 @@ from typing import Any
 
 from mappo.config import Config, parse_overrides
 from mappo.config.flat import differences, settings, value_text
-from mappo.config.keys import run_of
+from mappo.config.keys import revised, run_of
+from mappo.config.roles import EXPERIMENT
 from mappo.errors import UsageError, listing
-from mappo.run import trust
+from mappo.run import migrations, trust
 from mappo.run.atomic import PARTIAL
 from mappo.run.locks import LOCK, try_lock
+from mappo.run.record import CONFIG, RunRecord
 from mappo.studies.grid import read_axes
 from mappo.studies.manifest import ARRAYS, FORMAT, LOG, MANIFEST, Manifest, variant_settings
 from mappo.studies.output import writing_to
@@ -130,12 +132,24 @@ def _continued(sweep: Sweep) -> Sweep:
             manifest = manifest.with_variant(name, config, typed=variant.config)
         else:
             config = stored.with_own_defaults(name, variant.config)
+            if migrations.had_other_rules(stored.variants[name]):
+                config = _with_earlier_choices(config, sweep.folder / name)
         variants.append(Variant(name, variant.label, config))
         kept |= {key: settings(config)[key] for key in differences(config, variant.config)}
     if None in known:
         manifest = replace(manifest, grid=list(dict.fromkeys([*stored.grid, *sweep.keys])))
     words = [f"{key}={value_text(x)}" for key, x in kept.items()]
     return replace(sweep, variants=variants, manifest=manifest, kept=words)
+
+
+def _with_earlier_choices(config: Config, folder: Path) -> Config:
+    """Further seeds take what each `auto` became for those in the variant's `folder`."""
+    left_open = [key for key, x in settings(config, EXPERIMENT).items() if x == "auto"]
+    for file in sorted(folder.glob(f"seed-*/{CONFIG}")):
+        with suppress(UsageError):
+            theirs = settings(RunRecord.read(file.parent).config, EXPERIMENT)
+            return revised(config, {key: theirs[key] for key in left_open if key in theirs})
+    return config
 
 
 def _admitted(new: Variant, sweep: Sweep, known: Sequence[str | None]) -> Config:

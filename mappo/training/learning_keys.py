@@ -32,8 +32,8 @@ def with_learning_keys(plan: Plan, networks: Networks, setup: Setup) -> Plan:
 
     def is_zero_sum() -> bool:
         agents = sum(len(group.agents) for group in plan.spec.groups.values())
-        plays_itself = agents > 1 and not config.fixed
-        return plays_itself and (setup.source.zero_sum or facts().zero_sum)
+        plays_itself, known = agents > 1 and not config.fixed, setup.source.zero_sum
+        return plays_itself and (facts().zero_sum if known is None else known)
 
     def choose(keys: PPOConfig, group: str) -> Chosen:
         has_box = bool(networks.players[group].codec.means)

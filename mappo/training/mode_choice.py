@@ -241,7 +241,7 @@ def _mixed(first: Tensor, one: Tree, other: Tree) -> Tree:
     return tree_map(rows, one, other)
 
 
-def _why_exploitable(config: Config, zero_sum: bool) -> str | None:
+def _why_exploitable(config: Config, zero_sum: bool | None) -> str | None:
     groups = (for_group(config, name) for name in config.per_group)
     if config.league.past:
         return "the opponents in a league could exploit greedy play"

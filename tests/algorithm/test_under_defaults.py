@@ -113,9 +113,9 @@ def test_one_step_per_update_is_held_near_the_kl_limit():
 
 
 def test_the_kl_limit_falls_with_the_schedule():
-    """At an even pace of 384 steps, the fourth update starts halfway through the run."""
-    keys = ("steps=2304", "ppo.lr_final=0.2", "ppo.lr_kl=0.002", "threads=1")
-    third, fourth = run(default_trainer("mappo/spread", *ONE_STEP, *keys), 4)[2:]
-    factor = (0.6 * 0.002 / fourth["update_kl/agent"]) ** 0.5
+    """The second update of six has 13/15 of the first rate."""
+    keys = ("steps=2304", "ppo.lr_final=0.2", "ppo.lr_kl=0.0002", "threads=1")
+    first, second = run(default_trainer("mappo/spread", *ONE_STEP, *keys), 2)
+    factor = (13 / 15 * 0.0002 / second["update_kl/agent"]) ** 0.5
     assert 0.5 < factor < 1.2
-    assert fourth["lr_share/agent"] == pytest.approx(factor * third["lr_share/agent"], rel=1e-4)
+    assert second["lr_share/agent"] == pytest.approx(factor * first["lr_share/agent"], rel=1e-4)

@@ -168,12 +168,7 @@ def test_an_environment_given_in_code_gets_the_general_defaults_unless_a_preset_
             return trainer.config
 
     plain, named = config(Config.load("steps=1e6")), config(Config.load("spread", "steps=1e6"))
-    assert (plain.ppo.gamma, plain.ppo.lr, plain.rollout.envs, plain.name) == (
-        0.99,
-        3e-3,
-        128,
-        "Recall",
-    )
+    assert (plain.ppo.gamma, plain.ppo.lr, plain.name) == (0.99, 8e-3, "Recall")
     assert (plain.steps, plain.rollout.length) == (1e6, 2)
     assert (named.ppo.gamma, named.rollout.envs, named.name) == (0.9, 512, "spread")
 

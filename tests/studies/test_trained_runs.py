@@ -39,7 +39,7 @@ def test_a_run_is_reported_as_it_trained_whatever_its_config_file_says(how, repo
     changed = {"cut": text.partition("ppo:")[0], "edited": text.replace("lr: 0.02", "lr: 0.003")}
     file.write_text(changed.get(how, "["))
     assert "run/config.yaml differs from the run's checkpoint" in report("plain", "run")
-    assert [row["run"] for row in results()] == ["spread ppo.lr=0.003", "spread ppo.lr=0.02"]
+    assert [row["run"] for row in results()] == ["spread ppo.lr=0.008", "spread ppo.lr=0.02"]
 
 
 def test_a_run_without_its_record_keeps_its_line_and_can_be_renamed(report):

@@ -136,7 +136,7 @@ def change_models(rank, change):
         if change == "hook" and rank == 0:
             actor.head.register_forward_hook(lambda *_: None)
         if change == "new head":
-            actor.head = torch.nn.Linear(64, 5)
+            actor.head = torch.nn.Linear(128, 5)
         if change == "freeze" and rank == 1:
             actor.head.requires_grad_(False)
         history = untimed([trainer.loop.step() for _ in range(3)])

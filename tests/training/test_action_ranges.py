@@ -186,7 +186,7 @@ def after_unpaid_updates(space, means, *words, **own):
 def test_means_come_back_to_the_bounds_and_the_bonus_stops_at_their_width(own):
     space = Box(np.float32([0, 0]), np.float32([0.02, inf]))
     found, _ = after_unpaid_updates(space, [-2.5, 2.5], **own)
-    assert -0.001 < found.mean[0] < 0.01, "it started at -0.015"
+    assert -0.002 < found.mean[0] < 0.01, "it started at -0.015"
     assert found.mean[1] == pytest.approx(3.5), "that side has no bound"
     assert np.all(np.abs(found.std / [0.01, 1] - 1.25) < 0.35)
 

@@ -87,9 +87,9 @@ def test_a_swapped_layer_that_a_file_cannot_rebuild_is_named():
 def test_an_added_layer_is_named_and_its_weights_are_kept():
     trained("run_dir=whole", callbacks=AtStart(grow))
     trained(steps(2), "schedule_steps=112", callbacks=AtStart(grow))
-    with pytest.raises(mappo.UsageError, match=r"encoder\.mlp\.2 is ParametrizedLinear"):
+    with pytest.raises(mappo.UsageError, match=r"encoder\.mlp\.3 is ParametrizedLinear"):
         mappo.Policy.load("run")
-    with pytest.raises(mappo.UsageError, match=r"encoder\.mlp\.2 is ParametrizedLinear.*on_start"):
+    with pytest.raises(mappo.UsageError, match=r"encoder\.mlp\.3 is ParametrizedLinear.*on_start"):
         resumed()
     resumed(AtStart(grow))
     assert_same_run("run", "whole")

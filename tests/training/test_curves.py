@@ -97,7 +97,7 @@ class Collapse(mappo.Callback):
             trainer.networks.players["agent"].actor.head.weight.data.neg_()
 
 
-@pytest.mark.parametrize("keys", [[], ["rollout.length=8", "rollout.envs=100"]])
+@pytest.mark.parametrize("keys", [["rollout.envs=32"], ["rollout.length=8", "rollout.envs=100"]])
 def test_the_best_checkpoint_plays_as_well_as_its_score_says(keys):
     config = mappo.Config.load("navigation", "steps=24000", "seed=0", "threads=1", *keys)
     trainer = mappo.Trainer(config, callbacks=[Collapse(16000)])

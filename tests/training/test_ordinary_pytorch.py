@@ -33,7 +33,7 @@ class Doubled(Actor):
 class ReadsTheTree(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(18, 64)
+        self.layer = nn.Linear(18, 128)
 
     def forward(self, observation, features, extras):
         return self.layer(observation)
@@ -61,8 +61,8 @@ CHANGES = {
     "hook on every module": lambda _, patch: hook_every_module(patch),
     "swapped activation": lambda a, _: a.encoder.mlp.__setitem__(1, nn.GELU()),
     "appended dropout": lambda a, _: a.encoder.mlp.append(nn.Dropout(0.5)),
-    "appended layer": lambda a, _: a.encoder.mlp.append(nn.Linear(64, 64)),
-    "replaced head": lambda a, _: setattr(a, "head", nn.Linear(64, 5)),
+    "appended layer": lambda a, _: a.encoder.mlp.append(nn.Linear(128, 128)),
+    "replaced head": lambda a, _: setattr(a, "head", nn.Linear(128, 5)),
     "replaced encoder": lambda a, _: setattr(a, "encoder", ReadsTheTree()),
     "spectral norm": lambda a, _: spectral_norm(a.encoder.mlp[0]),
     "parametrisation": lambda a, _: parametrizations.spectral_norm(a.encoder.mlp[2]),

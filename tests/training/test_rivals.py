@@ -8,7 +8,7 @@ from pettingzoo import ParallelEnv
 
 import mappo
 
-TAG = ("tag", "env.reward=team", "seed=0")
+TAG = ("tag", "env.reward=team", "seed=0", "rollout.envs=512")
 SMALL = ("env.reward=team", "rollout.envs=8", "rollout.workers=0", "replay=off", "seed=0")
 
 

@@ -45,7 +45,7 @@ class GameFacts:
     api: str
     spec: EnvSpec
     turn_based: bool
-    zero_sum: bool
+    zero_sum: bool | None
     step_seconds: float
     state_repeats: bool
     readings: Sequence[str]

@@ -10,11 +10,12 @@ from mappo.spec import EnvSpec, GroupSpec, cancel_out
 FEWEST_ENDINGS = 3  # at the same step, before they are taken for a time limit
 
 
-def is_zero_sum(trace: Trace, declared: object = None) -> bool:
-    """What the environment declares, as True or False, or else what its rewards show."""
+def is_zero_sum(trace: Trace, declared: object = None) -> bool | None:
+    """What the environment declares, or else what its rewards show. None if it has paid nothing."""
     if isinstance(declared, bool):
         return declared
-    return cancel_out(rewards for step in trace.steps for rewards in step.rewards)
+    paid = [rewards for step in trace.steps for rewards in step.rewards if any(rewards)]
+    return cancel_out(paid) if paid else None
 
 
 def has_turns(trace: Trace) -> bool:

@@ -26,7 +26,7 @@ class EnvSource(ABC):
     batched: bool  # it steps a batch by itself, in this process
     can_save: bool  # what it opens has `state_dict` and `load_state_dict`
     turn_based: bool
-    zero_sum: bool  # as it declares, or else as far as its first steps show
+    zero_sum: bool | None  # as it declares, or else as its first steps show, if they pay anything
     restarts: Restarts  # the crashes that may be survived, and those that have been
     translated = True  # its endings come in another API's terms, and so may have been misread
     state_repeats = False  # `state()` only makes everyone's observations a second time

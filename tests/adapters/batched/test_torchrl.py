@@ -80,7 +80,7 @@ def test_logged_returns_are_those_of_a_plain_loop(name, kwargs, nodes, monkeypat
     for agent, node in nodes.items():
         total = played["next", *node, "reward"][counts].sum()
         assert metrics[f"return/{agent}"] == pytest.approx(float(total / episodes), abs=1e-4)
-    assert metrics["entropy_weight"] == (0.05 if name is tic_tac_toe else 0.01)
+    assert trainer.parts.source.turn_based == (name is tic_tac_toe)
 
 
 def test_a_game_worked_out_by_hand():

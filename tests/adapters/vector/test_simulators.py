@@ -12,7 +12,7 @@ import pytest
 import mappo
 from mappo.adapters.vector.indices import take_indices
 from mappo.errors import MappoWarning, RunError, UsageError
-from mappo.training.plan import _within_processes
+from mappo.training.rollout_size import _within_processes
 from tests.support import simulators
 from tests.support.playing import opened, play, source_of
 from tests.support.simulators import plan_crashes

@@ -1,0 +1,142 @@
+"""What `auto` becomes for the discount, GAE's lambda, the entropy bonus and the magnet."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import mappo
+from mappo.cli.summary import overview
+from mappo.spec import cancel_out
+from tests.support.contests import Duel
+from tests.support.small_tasks import Constant, Task, group, numbers
+from tests.support.trainers import default_trainer, tiny, trained
+
+SMALL = {"rollout.envs": 4, "rollout.workers": 0, "threads": 1}
+
+
+def chosen(env, *settings):
+    with default_trainer(env, SMALL, *settings) as trainer:
+        return trainer.config.ppo
+
+
+@pytest.mark.parametrize(
+    ("length", "terminates", "steps", "gamma", "gae_lambda"),
+    [
+        (5, False, 1e5, 0.9, 0.8),
+        (50, False, 1e5, 0.96, 0.8),
+        (100, False, 1e5, 0.98, 0.9),
+        (300, False, 1e5, 0.99, 0.95),
+        (300, False, 1e6, 0.99, 0.9),
+        (5, True, 1e5, 0.99, 0.95),
+        (80, True, 1e5, 0.997, 0.98),
+        (10_000, True, 1e5, 0.99, 0.95),  # no episode is seen to end
+        (5, False, 1000, 0.99, 0.95),  # too short a run to spend steps on finding out
+    ],
+)
+def test_the_horizon_follows_how_episodes_end(length, terminates, steps, gamma, gae_lambda):
+    keys = chosen(partial(Constant, length=length, terminates=terminates), {"steps": steps})
+    assert (keys.gamma, keys.gae_lambda) == (gamma, gae_lambda)
+
+
+def test_lambda_follows_a_given_gamma_and_given_keys_stay():
+    env = partial(Constant, terminates=False)
+    assert chosen(env, "ppo.gamma=0.98").gae_lambda == 0.9
+    keys = chosen(env, "ppo.gamma=0.5", "ppo.gae_lambda=0.3", "ppo.entropy=0.7")
+    assert (keys.gamma, keys.gae_lambda, keys.entropy, keys.entropy_final) == (0.5, 0.3, 0.7, None)
+
+
+class Declared(Duel):
+    zero_sum = False
+
+
+class PaysLate(Duel):
+    length = 40
+
+    def pay(self, actions):
+        return {"agent": super().pay(actions)["agent"] * (self.age == 39)[:, None]}
+
+
+@pytest.mark.parametrize(
+    ("env", "words", "entropies", "magnets"),
+    [
+        (Duel, [], (0.2, 0), (0, 1.5)),
+        (PaysLate, [], (0.2, 0), (0, 1.5)),
+        ("open_spiel/goofspiel", [], (0.2, 0), (0, 1.5)),
+        ("open_spiel/kuhn_poker", [], (0.2, 0.1), (0, 1.5)),
+        (Duel, ["ppo.magnet=0.2"], (0.2, 0), (0.2, None)),
+        (Duel, ["ppo.magnet=0"], (0.2, 0), (0, None)),
+        (Duel, ["league.past=0.5"], (0.2, 0), (0, None)),
+        (Duel, ["fixed.agent_1=random"], (0.05, 0), (0, None)),
+        (Declared, [], (0.05, 0), (0, None)),
+        ("mappo/tag", [], (0.05, 0), (0, None)),
+        ("mappo/tag", ["steps=20000"], (0.025, 0), (0, None)),
+        ("mappo/navigation", [], (0.005, 0), (0, None)),
+    ],
+)
+def test_exploration_follows_the_rewards_the_actions_and_the_steps(env, words, entropies, magnets):
+    keys = chosen(env, *words)
+    assert (keys.entropy, keys.entropy_final) == entropies
+    assert (keys.magnet, keys.magnet_final) == magnets
+
+
+def test_the_banner_shows_what_was_chosen():
+    with default_trainer(partial(Duel, length=20, terminates=False), SMALL) as trainer:
+        rows = dict(overview(trainer.parts))
+    assert rows["horizon"] == (
+        "gamma 0.9 (auto: a time limit cuts episodes after 20 decisions), lambda 0.8"
+    )
+    assert rows["exploration"] == (
+        "entropy weight from 0.2 to 0; magnet from 0 to 1.5, refreshed every 4 updates"
+    )
+
+
+def test_rock_paper_scissors_with_unequal_stakes_ends_near_its_equilibrium():
+    """Each action's share is the stake between the other two, of 1 + 2 + 5."""
+    game = partial(Duel, payoff=((0, -1, 2), (1, 0, -5), (-2, 5, 0)))
+    config = mappo.Config(steps=30_000, seed=0, threads=1, device="cpu")
+    with mappo.Trainer(config, env=game) as trainer:
+        shares = [trainer.policy.distribution({"agent_0": 0})["agent_0"].probs for _ in trainer]
+    errors = np.array(shares[-30:]) - [5 / 8, 2 / 8, 1 / 8]
+    assert abs(errors.mean(0)).max() < 0.06 and abs(errors).max() < 0.2
+
+
+class Unlike(Task):
+    spec = mappo.EnvSpec(
+        group("chooser", 1, numbers(1), Discrete(2)) | group("mover", 1, numbers(1), Box(-1, 1))
+    )
+
+    def observe(self):
+        return {name: self.random(1, 1) for name in self.spec.groups}
+
+    def pay(self, actions):
+        return {name: torch.tensor(1.0) for name in self.spec.groups}
+
+
+def test_a_group_with_other_actions_gets_its_own_weight_also_when_the_command_goes_on():
+    first = mappo.Trainer(tiny(), env=Unlike)
+    metrics = first.step()
+    first.save()
+    first.close()
+    assert (metrics["entropy_weight"], metrics["entropy_weight/mover"]) == (0.025, 0.005)
+    with pytest.warns(mappo.MappoWarning, match="episodes restart"):
+        trainer = mappo.Trainer(tiny(), env=Unlike, continue_run=True)
+    with trainer:
+        assert trainer.env_steps == first.env_steps
+        assert trainer.config.per_group["mover"].ppo.entropy == 0.005
+
+
+def test_a_warm_start_takes_the_layers_of_its_source_unless_others_are_given():
+    trained("model.layer_norm=false", "run_dir=old")
+    config = mappo.Config(env={"id": "mappo/spread"}, steps=1, init_from="old")
+    with mappo.Trainer(config) as trainer:
+        assert (list(trainer.config.model.hidden), trainer.config.model.layer_norm) == ([8], False)
+    with pytest.raises(mappo.UsageError, match="init_from"):
+        mappo.Trainer(config.replace("model.layer_norm=true"))
+
+
+def test_rewards_cancel_out_only_if_some_are_paid_and_all_balance():
+    assert cancel_out([[0, 0, 0], [0.1, 0.2, -0.3]])
+    assert not cancel_out([[0, 0]]) and not cancel_out([[1, -1], [1, 0]])
