@@ -1,9 +1,9 @@
 """The scripts that measure a policy in OpenSpiel's games."""
 
-import numpy as np
-import pyspiel
 import re
 
+import numpy as np
+import pyspiel
 import pytest
 from open_spiel.python.algorithms.exploitability import exploitability as exact
 from open_spiel.python.policy import TabularPolicy

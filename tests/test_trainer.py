@@ -162,7 +162,7 @@ def test_a_group_that_was_fixed_starts_afresh():
     [
         ("model.hidden=[9]", "does not fit"),
         ("model.hidden=[8,8]", "does not fit"),
-        ("model.memory=gru", "missing here"),
+        ("model.input_norm=true", "Use its model.input_norm=true"),
         ("model.activation=tanh", "activation is tanh"),
         ("groups=separate", "has the groups agent_0, agent_1"),
         ("run_dir=elsewhere", "There is no old"),
