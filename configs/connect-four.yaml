@@ -15,5 +15,6 @@ ppo:
   lr_kl: null
   entropy: 0.25  # high, so that self-play keeps meeting unusual positions
   entropy_final: 0.1
+  magnet: 0
 league: {past: 0.5}
 eval: {sample: false}  # both players see the whole board, so the best play needs no chance

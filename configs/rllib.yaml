@@ -20,7 +20,7 @@ ppo:
   optimizer: adam
   adam_eps: 1e-8
   lr: 5e-5
-  critic_lr: null
+  critic_share: 1
   lr_schedule: constant
   lr_kl: null
   gamma: 0.99
@@ -31,6 +31,7 @@ ppo:
   entropy: 0
   entropy_max_std: null
   bounds_penalty: 0
+  magnet: 0
   kl_penalty: 0.2
   kl_penalty_target: 0.01
   huber_delta: null

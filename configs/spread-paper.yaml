@@ -19,7 +19,7 @@ ppo:
   lr_kl: null
   optimizer: adam
   lr: 7e-4
-  critic_lr: null
+  critic_share: 1
   lr_schedule: constant
   gamma: 0.99
   gae_lambda: 0.95
@@ -29,6 +29,7 @@ ppo:
   entropy: 0.01
   entropy_max_std: null
   bounds_penalty: 0
+  magnet: 0
   value_clip: 0.2
   huber_delta: 10
   balance_rewards: false

@@ -9,7 +9,7 @@ from torch import Tensor
 from mappo.algorithm.advantages import gae, lifted, standardize
 from mappo.algorithm.extras import Extras, head_reward
 from mappo.algorithm.rollout import Rollout
-from mappo.config.keys import PPOConfig, chosen
+from mappo.config.keys import PPOConfig, resolved
 from mappo.models.inputs import CriticInputs, Inputs
 from mappo.models.moments import masked_moments
 from mappo.models.networks import Networks, group_of
@@ -88,7 +88,7 @@ def measure_rewards(
         if config.balance_rewards:
             known.balance(sizes, largest, ranks)
         peak = (largest * known.lift).amax()
-        stale = known.judge(peak, normalizer.scale[0], chosen(config.gamma))
+        stale = known.judge(peak, normalizer.scale[0], resolved(config.gamma))
         normalizer.forget(stale)
         # The errors of values in stale units would drown today's rewards.
         factor = (lift_before / known.lift).masked_fill_(stale, 0)
@@ -112,7 +112,7 @@ def estimate(rollout: Rollout, networks: Networks, configs: Configs) -> Estimate
             )
 
         live = rollout.inputs.groups[group].live
-        gamma, gae_lambda = chosen(config.gamma), chosen(config.gae_lambda)
+        gamma, gae_lambda = resolved(config.gamma), resolved(config.gae_lambda)
         advantage = gae(outcome, live, values, final_values, gamma, gae_lambda)
         found.values[name], found.advantages[name] = values[:-1], advantage
         found.targets[name] = advantage + values[:-1]

@@ -30,7 +30,7 @@ from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.rows import Rows
 from mappo.algorithm.schedules import Rates
 from mappo.algorithm.teams import Teams
-from mappo.config.keys import PPOConfig, chosen
+from mappo.config.keys import PPOConfig, resolved
 from mappo.models.networks import Networks
 from mappo.models.replayable import replayable
 from mappo.system.ranks import ALONE, Ranks
@@ -57,7 +57,7 @@ class Learner:
         replay: Replay = AS_WRITTEN,
     ) -> None:
         self.networks, self.config, self.chunking = networks, config, chunking
-        self.epochs = chosen(config.epochs)
+        self.epochs = resolved(config.epochs)
         self.generator, self.teams, self.ranks = generator, teams, ranks
         self.kernels, self.pack, self.replay = kernels, pack, replay
         self.configs = {name: (per_group or {}).get(name, config) for name in networks.trained}

@@ -17,7 +17,7 @@ from mappo.algorithm.optimizer import Optimizer
 from mappo.algorithm.rollout import Rollout
 from mappo.algorithm.rows import Rows, actor_rows
 from mappo.algorithm.schedules import Rates
-from mappo.config.keys import PPOConfig, chosen, has_magnet
+from mappo.config.keys import PPOConfig, resolved
 from mappo.models.distribution import Distribution, Gaussian
 from mappo.models.inputs import Inputs
 from mappo.models.networks import Networks, group_of
@@ -28,7 +28,7 @@ from mappo.system.ranks import Ranks
 from mappo.trees import Tree, tree_map
 
 LOG_RATIO_LIMIT = 20.0  # far past any clip range, and far short of overflow
-FIRST_LR_SHARE = 0.25  # no KL has been measured yet, and a new policy is quick to move
+FIRST_LR_SHARE = 0.125  # no KL has been measured yet, and a new policy is quick to move
 Loss = tuple[Tensor, Tensor, Sums]  # summed over rows, how many they are, and their metrics
 
 
@@ -62,8 +62,8 @@ class ActorLearner:
         self.lr_share = torch.full((), FIRST_LR_SHARE if config.lr_kl else 1.0, device=owned.device)
         self.norm_name = f"grad_norm/{group}"
         self.magnet = None
-        if has_magnet(config):
-            self.magnet = Magnet(self.model, chosen(config.magnet_every))
+        if config.magnet:
+            self.magnet = Magnet(self.model, resolved(config.magnet_every))
 
     @property
     def model(self) -> GroupPolicy:

@@ -5,7 +5,7 @@ from math import cos, pi
 
 from torch import Tensor
 
-from mappo.config.keys import Config, PPOConfig, chosen
+from mappo.config.keys import Config, PPOConfig, critic_lr_of, resolved
 from mappo.models.replayable import replayable
 
 
@@ -35,9 +35,9 @@ def scheduled(config: PPOConfig, progress: float) -> Rates:
     share = config.lr_final + (1 - config.lr_final) * left[config.lr_schedule]
     return Rates(
         lr=config.lr * share,
-        critic_lr=(chosen(config.critic_lr) or config.lr) * share,
-        entropy=_between(chosen(config.entropy), chosen(config.entropy_final), progress),
-        magnet=_between(chosen(config.magnet), chosen(config.magnet_final), progress),
+        critic_lr=critic_lr_of(config) * share,
+        entropy=_between(resolved(config.entropy), resolved(config.entropy_final), progress),
+        magnet=resolved(config.magnet) * (progress if resolved(config.magnet_grows) else 1),
     )
 
 

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 from mappo.cli.summary import critic_text, own_keys_text, replay_rows
 from mappo.cli.terminal import table
-from mappo.config.keys import chosen
+from mappo.config.keys import resolved
 from mappo.diagnostics.folding import ANY, Repeat, fold
 from mappo.diagnostics.model_shapes import Inspection, Model, Shape
 from mappo.diagnostics.random_play import RandomPlay
@@ -77,7 +77,7 @@ def _group(parts: RunParts, name: str) -> str:
 
 
 def _rollout(parts: RunParts, found: Inspection) -> str:
-    plan, cut, epochs = parts.plan, found.chunking, chosen(parts.plan.config.ppo.epochs)
+    plan, cut, epochs = parts.plan, found.chunking, resolved(parts.plan.config.ppo.epochs)
     steps = cut.envs * cut.length
     padding = f", the last of each padded by {n}" if (n := -cut.length % cut.chunk) else ""
     chunk = "one step, since no model has a memory" if cut.chunk == 1 else f"{cut.chunk} steps"

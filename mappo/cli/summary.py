@@ -7,7 +7,7 @@ from gymnasium import Space
 
 from mappo.algorithm.cpu_kernels import default_library
 from mappo.config import Config
-from mappo.config.keys import chosen, for_group, has_magnet, is_frozen, own_keys
+from mappo.config.keys import critic_lr_of, for_group, is_frozen, own_keys, resolved
 from mappo.errors import listing
 from mappo.inference.array_layouts import ASSUMED, STATE
 from mappo.layouts import ALL
@@ -62,22 +62,18 @@ def overview(parts: RunParts) -> list[tuple[str, str]]:
 def learning_rows(plan: Plan) -> list[tuple[str, str]]:
     keys = plan.config.ppo
     why = f" (auto: {plan.reasons['ppo.gamma']})" if "ppo.gamma" in plan.reasons else ""
-    rates = f"learning rate {keys.lr:g}, the critic's {keys.critic_lr or keys.lr:g}"
-    weights = [_weight_text("entropy weight", keys.entropy, keys.entropy_final)]
-    if has_magnet(keys):
-        weight = _weight_text("magnet", keys.magnet, keys.magnet_final)
-        weights.append(f"{weight}, refreshed every {keys.magnet_every} updates")
+    rates = f"learning rate {keys.lr:g}, the critic's {critic_lr_of(keys):.3g}"
+    weights = f"entropy weight {keys.entropy:g}"
+    if keys.entropy_final not in (None, keys.entropy):
+        weights = f"entropy weight from {keys.entropy:g} to {keys.entropy_final:g}"
+    if keys.magnet:
+        growth = "from 0 to " if keys.magnet_grows else ""
+        weights += f"; magnet {growth}{keys.magnet:g}, refreshed every {keys.magnet_every} updates"
     return [
         ("update", f"{keys.epochs} epochs x {keys.minibatches} minibatches, {rates}"),
         ("horizon", f"gamma {keys.gamma}{why}, lambda {keys.gae_lambda}"),
-        ("exploration", "; ".join(weights)),
+        ("exploration", weights),
     ]
-
-
-def _weight_text(name: str, first: float | str, final: float | str | None) -> str:
-    if final is None:
-        return f"{name} {first:g}"
-    return f"{name} from {first:g} to {final:g}"
 
 
 def kernels_text(plan: Plan) -> str:
@@ -156,7 +152,7 @@ def league_rows(plan: Plan) -> list[tuple[str, str]]:
 def small_run_rows(parts: RunParts) -> list[tuple[str, str]]:
     """Advice for a run on a GPU that gives it too little work at a time."""
     plan = parts.plan
-    steps = -(-plan.envs * plan.length // chosen(plan.config.ppo.minibatches))
+    steps = -(-plan.envs * plan.length // resolved(plan.config.ppo.minibatches))
     weights = sum(parameter.numel() for parameter in parts.networks.parameters())
     if (
         parts.device.type != "cuda"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 from mappo.config.keys import GLOB_KEYS, Config
@@ -36,6 +37,16 @@ def differences(one: Config, other: Config, roles: Role = EVERY_ROLE) -> list[st
     """The keys with one of these roles in which two configs differ."""
     ours, theirs = ({k: value_text(x) for k, x in settings(c, roles).items()} for c in (one, other))
     return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+
+
+def given_keys(config: Config) -> list[str]:
+    """Those that the command, its preset or its file sets."""
+
+    def is_given(key: str) -> bool:
+        *sections, name = key.split(".")
+        return name in reduce(getattr, sections, config).model_fields_set
+
+    return list(filter(is_given, keys_of(Config)))
 
 
 def inherited(config: Config, roles: Role = EVERY_ROLE) -> dict[str, Any]:

@@ -216,8 +216,11 @@ class PPOConfig(Section):
         "muon", "muon orthogonalises the steps of weight matrices, and leaves the rest to Adam"
     )
     lr: Positive = key(8e-3, "The learning rate at the start")
-    critic_lr: Positive | Auto | None = key(
-        "auto", "The critic's rate; null takes ppo.lr, and auto less if minibatches are small"
+    critic_lr: Positive | None = key(
+        None, "The critic's learning rate; null takes ppo.critic_share x ppo.lr"
+    )
+    critic_share: Positive | Auto = key(
+        "auto", "That share; auto is 1, or less if minibatches are small"
     )
     lr_schedule: Choice[Literal["linear", "cosine", "constant"]] = key(
         "linear", "How the learning rate falls over schedule_steps"
@@ -227,7 +230,7 @@ class PPOConfig(Section):
     )
     lr_kl: Positive | None = key(
         0.06,
-        "Lower an actor's rate to keep an update's KL below this, which falls as the rate does",
+        "Slow an actor to keep an update's KL below this, which falls with the rate; null is off",
     )
     gamma: Fraction | Auto = key(
         "auto", "Discount per decision; auto is 0.9 to 0.997, by how and when episodes end"
@@ -246,7 +249,7 @@ class PPOConfig(Section):
     )
     entropy_final: NonNegative | Auto | None = key(
         "auto",
-        "It moves linearly to this; null holds it; auto fades that of ppo.entropy=auto",
+        "The weight moves linearly to this; null holds it, as does auto if you gave the first",
     )
     entropy_max_std: Positive | None = key(
         1.0, "The bonus widens a Box action up to this deviation, in the units of model.log_std"
@@ -260,13 +263,14 @@ class PPOConfig(Section):
     kl_penalty: NonNegative = key(0.0, "Initial weight of RLlib's adaptive KL penalty; 0 is off")
     kl_penalty_target: Positive = key(0.01, "The KL that the penalty's weight adapts towards")
     magnet: NonNegative | Auto = key(
-        "auto", "First weight of the KL towards a copy of the actor; 0 turns off that of auto too"
+        "auto", "Weight of the KL towards a copy of the actor; auto is 0, or 1.5 if zero-sum"
     )
-    magnet_final: NonNegative | Auto | None = key(
-        "auto", "It moves linearly to this; null holds it; auto is 1.5 in zero-sum self-play"
+    magnet_grows: Flag | Auto = key(
+        "auto", "That weight rises linearly from 0; auto is true unless you gave the weight"
     )
     magnet_every: Count | Auto = key(
-        "auto", "Updates between two refreshes of that copy; auto is 40, or 4 for auto's own magnet"
+        "auto",
+        "Updates between two refreshes of that copy; auto is 4, or 40 if you gave the weight",
     )
     value_clip: Positive | None = key(None, "Clip a value's change, in normalised units")
     huber_delta: Positive | None = key(10.0, "Huber value loss; null is half the squared error")
@@ -285,7 +289,9 @@ class PPOConfig(Section):
 
 
 GroupPPO = some_keys(
-    PPOConfig, "GroupPPO", but={"critic_lr", "epochs", "minibatches", "order", "block_steps"}
+    PPOConfig,
+    "GroupPPO",
+    but={"critic_lr", "critic_share", "epochs", "minibatches", "order", "block_steps"},
 )
 GroupModel = some_keys(ModelConfig, "GroupModel", but={"critic", "chunk"})
 
@@ -526,14 +532,14 @@ def is_frozen(config: Config, group: str) -> bool:
     return bool(own and own.frozen)
 
 
-def chosen(value: T | Literal["auto"]) -> T:
+def resolved(value: T | Literal["auto"]) -> T:
     """A key of a run's own config, in which the plan has left no `auto`."""
     assert value != "auto"
     return value
 
 
-def has_magnet(keys: PPOConfig) -> bool:
-    return any(weight not in (0, None, "auto") for weight in (keys.magnet, keys.magnet_final))
+def critic_lr_of(keys: PPOConfig) -> float:
+    return keys.critic_lr or keys.lr * resolved(keys.critic_share)
 
 
 def keeps_outputs(config: Config) -> bool:

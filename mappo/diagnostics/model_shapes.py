@@ -31,7 +31,7 @@ RULES = {
     "model.action_range": "the bounds of a Box; measured in random play if they are wide",
     "ppo.epochs": "fewer where the run has many steps, and they are cheap",
     "ppo.minibatches": "more for a larger rollout",
-    "ppo.critic_lr": "ppo.lr, or less for a small minibatch",
+    "ppo.critic_share": "1, or less for a small minibatch",
     "ppo.block_steps": "bounds the memory of one backward pass",
 }
 

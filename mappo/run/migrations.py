@@ -100,11 +100,11 @@ def with_slot_names(config: Config) -> Config:
     return revised(config, changes) if config.env.capacity else config
 
 
-def with_steady_magnet(config: Config) -> Config:
-    """Formats 1 to 3 lack some of the magnet's keys, since no run of theirs chose one itself."""
-    steady = {"magnet": 0.0, "magnet_final": None, "magnet_every": 40}
-    lacking = steady.keys() - config.ppo.model_fields_set
-    return revised(config, {f"ppo.{key}": steady[key] for key in sorted(lacking)})
+def with_missing_keys(config: Config) -> Config:
+    """A run's config of formats 1 to 3, with what it did where today's keys would choose."""
+    did = {"critic_share": 1.0, "magnet": 0.0, "magnet_grows": False, "magnet_every": 40}
+    lacking = did.keys() - config.ppo.model_fields_set
+    return revised(config, {f"ppo.{key}": did[key] for key in sorted(lacking)})
 
 
 def described_alike(earlier: str, now: str) -> bool:
@@ -153,7 +153,7 @@ def sweep_settings(stored: dict[str, str]) -> dict[str, str]:
 
 def had_other_rules(stored: Mapping[str, str]) -> bool:
     """Whether a sweep's variant is from a release in which `auto` stood for other values."""
-    return "ppo.magnet_final" not in stored
+    return "ppo.critic_share" not in stored
 
 
 def _whole_description(policy: dict[str, Any]) -> dict[str, Any]:

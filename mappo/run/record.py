@@ -65,9 +65,9 @@ class RunRecord:
         }
         if "config" not in saved:
             config = migrations.with_slot_names(Config.load(folder / CONFIG))
-            config = of_run(migrations.with_steady_magnet(config), folder)
+            config = of_run(migrations.with_missing_keys(config), folder)
             return cls(folder, config, config, **known)
-        config = of_run(migrations.with_steady_magnet(from_yaml(saved["config"])), folder)
+        config = of_run(migrations.with_missing_keys(from_yaml(saved["config"])), folder)
         try:
             written, lost = _with_edits(config, saved["config"], folder / CONFIG)
         except UsageError as error:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from mappo.config import Config
-from mappo.config.flat import differences, inherited, role_of, settings, value_text
+from mappo.config.flat import differences, given_keys, inherited, role_of, settings, value_text
 from mappo.config.keys import file_of, of_run, opponents_named, revised, was_set
 from mappo.config.roles import Role
+from mappo.config.section import keys_of
 from mappo.errors import UsageError, listing, warn
 from mappo.run import checkpoints, trust
 from mappo.run.folder import RUNS, holds_run, refuse_existing
@@ -113,8 +114,9 @@ def _continued_config(config: Config, record: RunRecord) -> Config:
     """`config`, with what the run chose for each key that still asks for the same."""
     stored, now = settings(record.current_config()), _texts(config)
     asked = record.asked
-    if asked is None:  # an earlier release made it, so it may have chosen all that is left open
-        asked = {key: text for key, text in now.items() if _is_left_open(key, text)}
+    if asked is None:  # an earlier release made it, with its own defaults and rules for `auto`
+        defaults = keys_of(Config).keys() - given_keys(config)
+        asked = {k: text for k, text in now.items() if k in defaults or _is_left_open(k, text)}
     chosen = {k: stored[k] for k, x in asked.items() if now.get(k, "auto") == x and k in stored}
     continued = revised(config, chosen)
     # Code that the user has just named needs no trust. An opponent's weights stay the run's own.

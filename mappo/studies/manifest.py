@@ -7,13 +7,12 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import reduce
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from mappo.config import Config, parse_overrides
-from mappo.config.flat import role_of, settings, value_text
+from mappo.config.flat import given_keys, role_of, settings, value_text
 from mappo.config.keys import revised
 from mappo.config.roles import Role
 from mappo.config.section import keys_of
@@ -49,7 +48,7 @@ class Manifest:
     def with_variant(self, name: str, config: Config, typed: Config) -> "Manifest":
         """`typed` is the config before it took the sweep's own defaults."""
         variants = self.variants | {name: variant_settings(config)}
-        return Manifest(FORMAT, self.grid, variants, self.given | {name: _given_keys(typed)})
+        return Manifest(FORMAT, self.grid, variants, self.given | {name: given_keys(typed)})
 
     def write(self, folder: Path) -> None:
         write_output(folder / MANIFEST, json.dumps(asdict(self), indent=2).encode() + b"\n")
@@ -62,7 +61,7 @@ class Manifest:
 
     def name_of(self, config: Config) -> str | None:
         """That of the variant which this config repeats, if it is the name of a folder inside."""
-        defaults = keys_of(Config).keys() - _given_keys(config)
+        defaults = keys_of(Config).keys() - given_keys(config)
         given = {key: x for key, x in variant_settings(config).items() if key not in defaults}
         for name, stored in self.variants.items():
             if (
@@ -76,7 +75,7 @@ class Manifest:
     def with_own_defaults(self, name: str, config: Config) -> Config:
         """The config with the variant's stored value for each key that nobody has ever given."""
         stored, now = self.variants[name], variant_settings(config)
-        given = {*_given_keys(config), *self.given.get(name, ()), *self.grid}
+        given = {*given_keys(config), *self.given.get(name, ()), *self.grid}
         for key in keys_of(Config).keys() & stored.keys() & now.keys() - given:
             # No default is code, a path or a mapping.
             if stored[key] != now[key] and Role.CODE not in role_of(key) and "{" not in stored[key]:
@@ -101,13 +100,3 @@ _SHAPE = TypeAdapter(Manifest)
 def variant_settings(config: Config) -> dict[str, str]:
     """As text, every key that is the same for all seeds. Trust is given anew each time."""
     return {key: value_text(x) for key, x in settings(config, ~Role.RUN).items() if key != "trust"}
-
-
-def _given_keys(config: Config) -> list[str]:
-    """Those that the command, its preset or its file sets."""
-
-    def is_given(key: str) -> bool:
-        *sections, name = key.split(".")
-        return name in reduce(getattr, sections, config).model_fields_set
-
-    return list(filter(is_given, keys_of(Config)))

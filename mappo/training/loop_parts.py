@@ -11,7 +11,7 @@ from mappo.algorithm.loss_inputs import Terms
 from mappo.algorithm.minibatches import Chunking
 from mappo.algorithm.precision import Products
 from mappo.algorithm.teams import Teams
-from mappo.config.keys import Config, PPOConfig, chosen, for_group, is_frozen, keeps_outputs
+from mappo.config.keys import Config, PPOConfig, for_group, is_frozen, keeps_outputs, resolved
 from mappo.league.matchmaking import League
 from mappo.models.replayable import is_replayable
 from mappo.replay.choice import choose_replay
@@ -51,7 +51,7 @@ def kernels_for(plan: Plan) -> Products:
     chunk = planned_chunking(config, plan.sizes).chunk
     # Each activation takes 4 bytes, and about as many multiplications as a layer is wide.
     multiplications = plan.activation_bytes // 4 * max(config.model.hidden)
-    steps = plan.envs * plan.length // chosen(config.ppo.minibatches)
+    steps = plan.envs * plan.length // resolved(config.ppo.minibatches)
     return "onednn" if onednn_pays(steps * multiplications, chunk) else None
 
 
@@ -85,7 +85,7 @@ def collector_and_learner(
         kernels=kernels_for(plan),
     )
     chunk = collector.rollout.chunk
-    minibatches = chosen(config.ppo.minibatches)
+    minibatches = resolved(config.ppo.minibatches)
     chunking = Chunking(plan.length, plan.envs, chunk, minibatches, plan.block_steps)
     # Ranks must round their optimiser steps alike, so they do not divide their threads.
     threads = plan.threads if ranks.size == 1 else 1

@@ -22,7 +22,7 @@ from mappo.algorithm.collector import Collector
 from mappo.algorithm.minibatches import Chunking
 from mappo.algorithm.rows import learns_by_agent
 from mappo.config import Config
-from mappo.config.keys import chosen, for_group, has_magnet, keeps_outputs
+from mappo.config.keys import for_group, keeps_outputs, resolved
 from mappo.errors import UsageError
 from mappo.models.checks.behaviour import example_inputs
 from mappo.models.checks.shapes import expendable
@@ -138,7 +138,7 @@ def estimate(config: Config, spec: EnvSpec, sizes: Sizes) -> Footprint:
     gradients = held * weights // len(networks) + 2 * max(x.weights for x in networks)
     actors = weights - networks[-1].weights
     copies = actors * (config.league.size + 2) if config.league.past else 0
-    copies += actors if has_magnet(config.ppo) else 0
+    copies += actors if config.ppo.magnet not in (0, "auto") else 0
     state = 3 * weights + copies  # with both moments
     return Footprint(
         kernels=CPU_BYTES if cpu else 0,
@@ -205,7 +205,7 @@ def _step_bytes(network: NetworkSize, muon: bool) -> int:
 def planned_chunking(config: Config, sizes: Sizes) -> Chunking:
     rollout: Any = config.rollout
     chunk = min(config.model.chunk, rollout.length) if sizes.memory else 1
-    minibatches, block_steps = chosen(config.ppo.minibatches), chosen(config.ppo.block_steps)
+    minibatches, block_steps = resolved(config.ppo.minibatches), resolved(config.ppo.block_steps)
     return Chunking(rollout.length, rollout.envs, chunk, minibatches, block_steps)
 
 

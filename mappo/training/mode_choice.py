@@ -16,7 +16,7 @@ from torch import Tensor
 from mappo.adapters.access import access_to
 from mappo.adapters.reach import Request
 from mappo.adapters.wrappers import EmptySlotRewards, regrouped
-from mappo.config.keys import Config, for_group, has_magnet, is_frozen
+from mappo.config.keys import Config, for_group, is_frozen
 from mappo.errors import warn
 from mappo.models.players import Player
 from mappo.policy import Policy
@@ -28,9 +28,9 @@ from mappo.system.seeds import stream_seed
 from mappo.system.torch_state import torch_threads
 from mappo.training.build import RunParts
 from mappo.training.loop import Loop
-from mappo.training.rollout_size import FEWEST_ENVS
 from mappo.trees import Tree, tree_map
 
+FEWEST_ENVS = 4  # a run with fewer may be unable to build another
 SHARE = 0.04  # of the run's steps, which is the most that is played
 FEWEST_PAIRS, ENOUGH_PAIRS = 8, 256  # of episodes, one greedy and one sampled
 FEWEST_ALONE = 3  # greedy episodes in one environment, to be held against the training return
@@ -245,7 +245,7 @@ def _why_exploitable(config: Config, zero_sum: bool | None) -> str | None:
     groups = (for_group(config, name) for name in config.per_group)
     if config.league.past:
         return "the opponents in a league could exploit greedy play"
-    if any(has_magnet(each.ppo) for each in (config, *groups)):
+    if any(each.ppo.magnet for each in (config, *groups)):
         return "the magnet trains a mixed strategy"
     return "an opponent could exploit greedy play in a zero-sum game" if zero_sum else None
 

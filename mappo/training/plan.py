@@ -11,7 +11,7 @@ import torch
 
 from mappo.adapters.source import EnvSource
 from mappo.config import Config
-from mappo.config.keys import for_group, own_keys
+from mappo.config.keys import for_group, own_keys, run_of
 from mappo.errors import MappoWarning, UsageError, listing
 from mappo.groups import as_globs, assign_groups, single_out
 from mappo.inference.array_layouts import ArrayReading, with_layouts
@@ -24,7 +24,7 @@ from mappo.system.cpus import cpu_allowance, is_torchruns, local_ranks
 from mappo.system.devices import DeviceMemory, device_memory
 from mappo.system.ranks import Ranks
 from mappo.training.memory_estimate import Footprint, Sizes, estimate, require_room
-from mappo.training.rollout_size import critic_lr_for, epochs_for, minibatches_for, rollout_size
+from mappo.training.rollout_size import critic_share_for, epochs_for, minibatches_for, rollout_size
 
 Number = TypeVar("Number", int, float)
 
@@ -142,7 +142,7 @@ def finish_plan(draft: Draft, source: EnvSource, sizes: Sizes) -> Plan:
     others = {
         "ppo.epochs": _or(ppo.epochs, epochs_for(config, spec, source)),
         "ppo.minibatches": minibatches,
-        "ppo.critic_lr": _or(ppo.critic_lr, critic_lr_for(ppo.lr, steps / minibatches, spec)),
+        "ppo.critic_share": _or(ppo.critic_share, critic_share_for(steps / minibatches, spec)),
         "schedule_steps": config.schedule_steps or config.steps,
     }
     config = config.replace(numbers, others)
@@ -224,7 +224,8 @@ def _largest_picture(spec: EnvSpec) -> int:
 def _check_per_group(config: Config, spec: EnvSpec) -> None:
     trained = [name for name in spec.groups if name not in config.fixed]
     for name, keys in config.per_group.items():
-        if keys and name not in trained:
+        # The keys that an earlier run had for a group rest while that group is fixed.
+        if keys and name not in trained and not (name in config.fixed and run_of(config)):
             home = next((k for k in trained if name in map(str, spec.groups[k].agents)), None)
             what = "is fixed, and so has no settings" if name in config.fixed else "names no group"
             apart = (

@@ -32,7 +32,7 @@ def from_random_steps(
         player.codec = deepcopy(codec)
         players[name] = player.to(setup.device)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), setup.source.restarts.unspent():
             warnings.simplefilter("ignore")
             with closing(match.steps(players, envs, seed=0)) as steps:
                 return measure(steps)

@@ -13,8 +13,9 @@ from mappo.errors import UsageError
 from mappo.spec import EnvSpec
 from mappo.system.ranks import Ranks
 
-UPDATES = 128  # that a run gets at least, unless its rollouts would be smaller than:
-FEWEST_STEPS, MOST_STEPS = 256, 16384  # of all environments in one rollout
+UPDATES = 128  # that a run should get at least
+SMALLEST_ROLLOUT, LARGEST_ROLLOUT = 256, 16384  # in steps of all environments
+TIMED_BUDGET = 500_000  # the most steps that a run under max_seconds counts on
 MOST_AGENT_STEPS = 1 << 16
 MOST_BYTES = 1 << 30
 FEWEST_ENVS, MOST_PYTHON_ENVS = 4, 32
@@ -33,12 +34,18 @@ FEWEST_MINIBATCHES, MOST_MINIBATCHES, MINIBATCH_AGENT_STEPS = 2, 8, 512
 FULL_RATE_AGENT_STEPS = 1024  # of a minibatch from which the critic takes all of ppo.lr
 
 
+def budget_of(config: Config) -> int:
+    """The steps that the run can count on. Under `max_seconds` it may get far fewer."""
+    steps = config.schedule_steps or config.steps
+    return min(steps, TIMED_BUDGET) if config.max_seconds else steps
+
+
 def rollout_size(
     config: Config, spec: EnvSpec, source: EnvSource, step_bytes: int, free_bytes: int
 ) -> tuple[int, int]:
     """This rank's environments, and their steps."""
-    keys, horizon = _within_processes(config), config.schedule_steps or config.steps
-    envs, length = _for_budget(keys, horizon, source)
+    keys = _within_processes(config)
+    envs, length = _for_budget(keys, budget_of(config), source)
     fit, enough = min(MOST_BYTES, free_bytes // 4) // step_bytes, MOST_AGENT_STEPS // _agents(spec)
     # A large team takes fewer environments. Only a lack of memory makes a rollout short.
     stages = ((min(fit, enough), 4, 64), (enough, 2, 64), (fit, 4, 16), (fit, 1, 2))
@@ -52,13 +59,13 @@ def rollout_size(
     if is_auto or is_from_preset(config, "rollout.envs"):
         envs = -(-envs // Ranks.current().size)  # more ranks must not mean fewer updates
     if is_auto and source.batched and torch.device(config.device).type == "cuda":
-        envs = _grown_for_gpu(envs, length, horizon, fit)
+        envs = _grown_for_gpu(envs, length, config.schedule_steps or config.steps, fit)
     return envs, length
 
 
 def epochs_for(config: Config, spec: EnvSpec, source: EnvSource) -> int:
     passes = BATCHED_PASSES if source.batched else PYTHON_PASSES
-    agent_steps = (config.schedule_steps or config.steps) * _agents(spec)
+    agent_steps = budget_of(config) * _agents(spec)
     return _within(passes // agent_steps, FEWEST_EPOCHS, MOST_EPOCHS)
 
 
@@ -68,21 +75,20 @@ def minibatches_for(rollout_steps: int, spec: EnvSpec) -> int:
     return _within(count, FEWEST_MINIBATCHES, MOST_MINIBATCHES)
 
 
-def critic_lr_for(lr: float, minibatch_steps: float, spec: EnvSpec) -> float:
+def critic_share_for(minibatch_steps: float, spec: EnvSpec) -> float:
     """No KL limits a critic's steps, and with a small minibatch they would follow its noise."""
-    share = sqrt(minibatch_steps * _agents(spec) / FULL_RATE_AGENT_STEPS)
-    return float(f"{lr * share:.2g}") if share < 1 else lr
+    return min(1.0, round(sqrt(minibatch_steps * _agents(spec) / FULL_RATE_AGENT_STEPS), 2))
 
 
-def _for_budget(keys: RolloutConfig, horizon: int, source: EnvSource) -> tuple[int, int]:
-    steps = _within(_power_of_two(horizon // UPDATES), FEWEST_STEPS, MOST_STEPS)
+def _for_budget(keys: RolloutConfig, budget: int, source: EnvSource) -> tuple[int, int]:
+    steps = _within(_power_of_two(budget // UPDATES), SMALLEST_ROLLOUT, LARGEST_ROLLOUT)
     usual = BATCHED_LENGTH if source.batched else PYTHON_LENGTH
     envs = keys.envs
     if envs == "auto":
         envs = max(FEWEST_ENVS, steps // (usual if keys.length == "auto" else keys.length))
         envs = envs if source.batched else min(envs, MOST_PYTHON_ENVS)
         # With long episodes, fewer environments let the first ones end sooner.
-        soon = max(FIRST_RETURN_STEPS, FIRST_RETURN_SHARE * horizon)
+        soon = max(FIRST_RETURN_STEPS, FIRST_RETURN_SHARE * budget)
         while envs * (source.episode_limit or 0) > soon and envs >= 2 * FEWEST_ENVS:
             envs //= 2
         envs = envs if keys.workers == "auto" else max(envs, keys.workers)
@@ -105,12 +111,12 @@ def _within_processes(config: Config) -> RolloutConfig:
     return keys
 
 
-def _grown_for_gpu(envs: int, length: int, horizon: int, most_steps: int) -> int:
+def _grown_for_gpu(envs: int, length: int, budget: int, most_steps: int) -> int:
     """A GPU steps more environments in about the same time, but fewer updates learn less."""
     ranks = Ranks.current().size
     most = min(
-        GPU_ENVS * sqrt(horizon / 1e6) / ranks,
-        horizon / (FEWEST_GPU_UPDATES * length * ranks),
+        GPU_ENVS * sqrt(budget / 1e6) / ranks,
+        budget / (FEWEST_GPU_UPDATES * length * ranks),
         most_steps / length,
     )
     while 2 * envs <= most:

@@ -17,7 +17,7 @@ from tests.support.updates import run, weights
 )
 def test_rates_at_the_start_a_third_the_end_and_past_it(kind, shares):
     keys = {"lr": 2, "critic_lr": 4, "lr_schedule": kind, "lr_final": 0.1}
-    keys |= {"entropy": 0.3, "entropy_final": 0, "magnet": 0, "magnet_final": 3}
+    keys |= {"entropy": 0.3, "entropy_final": 0, "magnet": 3, "magnet_grows": True}
     keys = Config(ppo=keys).ppo
     rates = [scheduled(keys, progress) for progress in (0, 1 / 3, 1, 7)]
     assert [r.lr / 2 for r in rates] == pytest.approx(shares)

@@ -103,7 +103,7 @@ def test_the_rate_and_the_penalty_follow_the_kl_that_one_step_caused():
     kl = (old.exp() * (old - new.outputs.log_softmax(-1))).sum(-1).mean().item()
     assert metrics["update_kl/agent"] == pytest.approx(kl, rel=1e-4)
     assert metrics["kl/agent"] == pytest.approx(0, abs=1e-6) and kl > 4 * 0.06
-    assert (metrics["kl_penalty/agent"], metrics["lr_share/agent"]) == pytest.approx((0.3, 1 / 8))
+    assert (metrics["kl_penalty/agent"], metrics["lr_share/agent"]) == pytest.approx((0.3, 1 / 16))
 
 
 def test_one_step_per_update_is_held_near_the_kl_limit():
@@ -114,8 +114,8 @@ def test_one_step_per_update_is_held_near_the_kl_limit():
 
 def test_the_kl_limit_falls_with_the_schedule():
     """The second update of six has 13/15 of the first rate."""
-    keys = ("steps=2304", "ppo.lr_final=0.2", "ppo.lr_kl=0.0002", "threads=1")
+    keys = ("steps=2304", "ppo.lr_final=0.2", "ppo.lr_kl=0.00007", "threads=1")
     first, second = run(default_trainer("mappo/spread", *ONE_STEP, *keys), 2)
-    factor = (13 / 15 * 0.0002 / second["update_kl/agent"]) ** 0.5
+    factor = (13 / 15 * 0.00007 / second["update_kl/agent"]) ** 0.5
     assert 0.5 < factor < 1.2
     assert second["lr_share/agent"] == pytest.approx(factor * first["lr_share/agent"], rel=1e-4)

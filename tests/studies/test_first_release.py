@@ -3,9 +3,10 @@
 import shutil
 from pathlib import Path
 
+from mappo import Config
 from mappo.cli import main
 from tests.studies.written_runs import results
-from tests.support.stored import contents
+from tests.support.stored import contents, rows
 
 NAME = "spread-sweep-66a19535"
 COMMAND = (
@@ -30,3 +31,12 @@ def test_its_command_finds_it_and_adds_seeds_to_its_lines(capsys):
     ]
     printed = capsys.readouterr().out
     assert "in code" not in printed and "(old curve in 1 run)" in printed
+
+
+def test_the_command_of_one_of_its_runs_goes_on_with_the_defaults_of_that_release():
+    run = Path(__file__).parents[1] / "fixtures" / "sweep-1" / NAME / "ppo.lr-0.001" / "seed-0"
+    shutil.copytree(run, "run")
+    words = [*COMMAND[1:7], "ppo.lr=1e-3", "seed=0", "run_dir=run", "steps=150"]
+    assert main(["train", *words, "--continue"]) == 0
+    keys = Config.load("run").ppo
+    assert (rows("run")[-1]["env_steps"], keys.lr_kl, keys.critic_share) == (150, 0.02, 1)

@@ -26,10 +26,10 @@ def chosen(env, *settings):
     ("length", "terminates", "steps", "gamma", "gae_lambda"),
     [
         (5, False, 1e5, 0.9, 0.8),
-        (50, False, 1e5, 0.96, 0.8),
-        (100, False, 1e5, 0.98, 0.9),
-        (300, False, 1e5, 0.99, 0.95),
-        (300, False, 1e6, 0.99, 0.9),
+        (50, False, 1e5, 0.92, 0.8),
+        (200, False, 1e5, 0.98, 0.9),
+        (400, False, 1e5, 0.99, 0.95),
+        (400, False, 1e6, 0.99, 0.9),
         (5, True, 1e5, 0.99, 0.95),
         (80, True, 1e5, 0.997, 0.98),
         (10_000, True, 1e5, 0.99, 0.95),  # no episode is seen to end
@@ -59,27 +59,57 @@ class PaysLate(Duel):
         return {"agent": super().pay(actions)["agent"] * (self.age == 39)[:, None]}
 
 
+class Invests(Constant):
+    length, terminates = 40, False
+
+    def pay(self, actions):
+        return {"agent": self.each(torch.where(self.age == 39, 4.0, -0.1))}
+
+
+def test_a_time_limit_that_pays_the_outcome_or_is_terminal_is_not_discounted_away():
+    assert chosen(Invests).gamma == 0.99
+    assert chosen(partial(Constant, terminates=False), "env.time_limit=terminal").gamma == 0.99
+
+
+def test_a_wide_batch_is_played_even_on_a_short_budget():
+    assert chosen("mappo/spread", "rollout.envs=1024", "steps=20000").gamma == 0.9
+
+
+def test_a_run_under_max_seconds_does_not_count_on_all_its_steps():
+    config = mappo.Config(env={"id": "mappo/spread"}, steps=1e8, max_seconds=15, device="cpu")
+    with mappo.Trainer(config) as trainer:
+        assert (trainer.config.rollout.envs, trainer.config.rollout.length) == (64, 32)
+
+
+def test_the_critic_follows_the_rate_of_a_run_that_starts_from_a_stored_config():
+    trained("steps=1", "run_dir=first")
+    with mappo.Trainer(mappo.Config.load("first", "ppo.lr=1e-4")) as trainer:
+        assert dict(overview(trainer.parts))["update"].endswith("0.0001, the critic's 2e-05")
+
+
 @pytest.mark.parametrize(
     ("env", "words", "entropies", "magnets"),
     [
-        (Duel, [], (0.2, 0), (0, 1.5)),
-        (PaysLate, [], (0.2, 0), (0, 1.5)),
-        ("open_spiel/goofspiel", [], (0.2, 0), (0, 1.5)),
-        ("open_spiel/kuhn_poker", [], (0.2, 0.1), (0, 1.5)),
-        (Duel, ["ppo.magnet=0.2"], (0.2, 0), (0.2, None)),
-        (Duel, ["ppo.magnet=0"], (0.2, 0), (0, None)),
-        (Duel, ["league.past=0.5"], (0.2, 0), (0, None)),
-        (Duel, ["fixed.agent_1=random"], (0.05, 0), (0, None)),
-        (Declared, [], (0.05, 0), (0, None)),
-        ("mappo/tag", [], (0.05, 0), (0, None)),
-        ("mappo/tag", ["steps=20000"], (0.025, 0), (0, None)),
-        ("mappo/navigation", [], (0.005, 0), (0, None)),
+        (Duel, [], (0.2, 0), (1.5, True)),
+        (PaysLate, [], (0.2, 0), (1.5, True)),
+        ("open_spiel/goofspiel", [], (0.2, 0), (1.5, True)),
+        ("open_spiel/kuhn_poker", [], (0.2, 0.1), (1.5, True)),
+        (Duel, ["ppo.magnet=0.2"], (0.2, 0), (0.2, False)),
+        (Duel, ["ppo.magnet=0"], (0.2, 0), (0, False)),
+        (Duel, ["league.past=0.5"], (0.2, 0), (1.5, True)),
+        (Duel, ["ppo.entropy=0.05"], (0.05, None), (1.5, True)),
+        ("open_spiel/tiny_hanabi", [], (0.05, 0.05), (0, False)),
+        (Duel, ["fixed.agent_1=random"], (0.05, 0), (0, False)),
+        (Declared, [], (0.05, 0), (0, False)),
+        ("mappo/tag", [], (0.05, 0), (0, False)),
+        ("mappo/tag", ["steps=20000"], (0.025, 0), (0, False)),
+        ("mappo/navigation", [], (0.005, 0), (0, False)),
     ],
 )
 def test_exploration_follows_the_rewards_the_actions_and_the_steps(env, words, entropies, magnets):
     keys = chosen(env, *words)
     assert (keys.entropy, keys.entropy_final) == entropies
-    assert (keys.magnet, keys.magnet_final) == magnets
+    assert (keys.magnet, keys.magnet_grows) == magnets
 
 
 def test_the_banner_shows_what_was_chosen():
@@ -126,6 +156,8 @@ def test_a_group_with_other_actions_gets_its_own_weight_also_when_the_command_go
     with trainer:
         assert trainer.env_steps == first.env_steps
         assert trainer.config.per_group["mover"].ppo.entropy == 0.005
+    with mappo.Trainer(mappo.Config.load("run", "fixed.mover=random"), env=Unlike) as trainer:
+        assert "kl/mover" not in trainer.step()
 
 
 def test_a_warm_start_takes_the_layers_of_its_source_unless_others_are_given():

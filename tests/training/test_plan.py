@@ -154,19 +154,19 @@ def test_long_episodes_take_fewer_environments_so_that_a_return_comes_early(word
 @pytest.mark.parametrize(
     ("env", "words", "expected"),
     [
-        (Echo, ["steps=2e4"], (4, 64, 4, 2, 0.0028)),
-        (Echo, ["steps=2e5"], (16, 64, 4, 2, 0.0057)),
-        (Echo, ["steps=2e6"], (32, 256, 3, 8, 0.008)),
-        (Echo, ["steps=2e4", "rollout.workers=12"], (12, 21, 4, 2, 0.0028)),
-        (Echo, ["steps=2e4", "rollout.envs=64", "ppo.lr=1e-3"], (64, 16, 4, 2, 0.00071)),
-        (Match, ["steps=2e4"], (8, 32, 4, 2, 0.004)),
-        (Match, ["steps=1e6"], (128, 32, 2, 8, 0.008)),
-        (Match, ["steps=1e9"], (512, 32, 2, 8, 0.008)),
-        (Match, ["steps=1e9", "schedule_steps=2e4"], (8, 32, 4, 2, 0.004)),
-        (Match, ["ppo.epochs=7", "ppo.minibatches=3", "ppo.critic_lr=0.1"], (128, 32, 7, 3, 0.1)),
+        (Echo, ["steps=2e4"], (4, 64, 4, 2, 0.35)),
+        (Echo, ["steps=2e5"], (16, 64, 4, 2, 0.71)),
+        (Echo, ["steps=2e6"], (32, 256, 3, 8, 1)),
+        (Echo, ["steps=2e4", "rollout.workers=12"], (12, 21, 4, 2, 0.35)),
+        (Echo, ["steps=2e4", "rollout.envs=64"], (64, 16, 4, 2, 0.71)),
+        (Match, ["steps=2e4"], (8, 32, 4, 2, 0.5)),
+        (Match, ["steps=1e6"], (128, 32, 2, 8, 1)),
+        (Match, ["steps=1e9"], (512, 32, 2, 8, 1)),
+        (Match, ["steps=1e9", "schedule_steps=2e4"], (8, 32, 4, 2, 0.5)),
+        (Match, ["ppo.epochs=7", "ppo.minibatches=3", "ppo.critic_share=2"], (128, 32, 7, 3, 2)),
     ],
 )
 def test_the_sizes_follow_the_budget_and_a_given_key_wins(env, words, expected):
     made = plan(env, *words)
     keys = made.config.ppo
-    assert (made.envs, made.length, keys.epochs, keys.minibatches, keys.critic_lr) == expected
+    assert (made.envs, made.length, keys.epochs, keys.minibatches, keys.critic_share) == expected

@@ -1,7 +1,8 @@
 """`env.restarts`: counting crashes, and ending the episodes that they interrupt."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +28,15 @@ class Restarts:
     @property
     def left(self) -> int:
         return self.limit - self.used
+
+    @contextmanager
+    def unspent(self) -> Iterator[None]:
+        """Crashes within the block are survived as usual, and then forgotten."""
+        used, shown = self.used, set(self._shown)
+        try:
+            yield
+        finally:
+            self.used, self._shown = used, shown
 
     def spend(self, crash: Crash) -> None:
         if not self.left:

@@ -101,6 +101,22 @@ def test_too_few_workers_are_refused_and_a_second_instance_gets_a_hint():
         mappo.Trainer(tiny(*keys))
 
 
+def test_a_crash_in_the_random_play_before_a_run_spends_none_of_its_restarts():
+    class Fragile(simulators.Simulator):
+        crashes = 0
+
+        def step(self, actions):
+            if self.t == 90 and not Fragile.crashes:
+                Fragile.crashes += 1
+                self.fail()
+            observations, rewards, _, never, infos = super().step(actions)
+            return observations, rewards, never, never, infos
+
+    config = mappo.Config(steps=20_000, env={"restarts": 1}, rollout={"workers": 0})
+    with mappo.Trainer(config, env=Fragile) as trainer:
+        assert (Fragile.crashes, trainer.parts.source.restarts.left) == (1, 1)
+
+
 def test_a_hang_in_the_trainers_process_is_reported():
     class Waiting(simulators.Simulator):
         def pay(self):
