@@ -164,9 +164,9 @@ class ActorLearner:
             weight = losses.adapt_kl_penalty(self.kl_weight, kl, config.kl_penalty_target)
             self.kl_weight.copy_(torch.where(idle, self.kl_weight, weight))
             metrics[f"kl_penalty/{self.group}"] = self.kl_weight
-        if config.lr_kl:
+        if first_limit := resolved(config.lr_kl):
             # The limit falls with the schedule, or the share would rise to undo that.
-            limit = rates.of(self.group).lr * (config.lr_kl / config.lr)
+            limit = rates.of(self.group).lr * (first_limit / config.lr)
             share = losses.adapt_lr_share(self.lr_share, kl, limit)
             self.lr_share.copy_(torch.where(idle, self.lr_share, share))
             metrics[f"lr_share/{self.group}"] = self.lr_share

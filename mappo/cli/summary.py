@@ -63,6 +63,8 @@ def learning_rows(plan: Plan) -> list[tuple[str, str]]:
     keys = plan.config.ppo
     why = f" (auto: {plan.reasons['ppo.gamma']})" if "ppo.gamma" in plan.reasons else ""
     rates = f"learning rate {keys.lr:g}, the critic's {critic_lr_of(keys):.3g}"
+    if keys.lr_kl:
+        rates += f", KL up to {keys.lr_kl:g}"
     weights = f"entropy weight {keys.entropy:g}"
     if keys.entropy_final not in (None, keys.entropy):
         weights = f"entropy weight from {keys.entropy:g} to {keys.entropy_final:g}"

@@ -228,9 +228,8 @@ class PPOConfig(Section):
     lr_final: Annotated[float, Field(gt=0, le=1), NUMBER] = key(
         0.02, "The share of the learning rate that is left when its schedule ends"
     )
-    lr_kl: Positive | None = key(
-        0.06,
-        "Slow an actor to keep an update's KL below this, which falls with the rate; null is off",
+    lr_kl: Positive | Auto | None = key(
+        "auto", "Slow an actor to hold its KL below this, which falls with the rate; null is off"
     )
     gamma: Fraction | Auto = key(
         "auto", "Discount per decision; auto is 0.9 to 0.997, by how and when episodes end"

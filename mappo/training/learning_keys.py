@@ -1,14 +1,16 @@
-"""The discount, GAE's lambda and the exploration that `auto` stands for on one task."""
+"""The discount, GAE's lambda, the KL limit and the exploration that `auto` stands for on one task."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import sqrt
 from statistics import mean
 from typing import Any
 
 from mappo.config.keys import PPOConfig, for_group, own_keys
 from mappo.inference.players import Setup
 from mappo.models.networks import Networks
+from mappo.system.ranks import Ranks
 from mappo.training.episode_facts import EpisodeFacts, measure_episodes
 from mappo.training.plan import Plan
 from mappo.training.rollout_size import budget_of
@@ -19,8 +21,8 @@ LATE_END = 60  # decisions
 TRACES_PER_HORIZON, LEAST_LAMBDA = 5, 0.8
 LAMBDA, LAMBDA_OF_LONG_RUN = 0.98, 0.9  # whose critic can be trusted more
 LONG_RUN = 500_000  # steps
-LEAST_ENTROPY, ENTROPY = 0.025, 0.05  # for the shortest runs, and from `LONG_RUN` on
-BOX_ENTROPY, ZERO_SUM_ENTROPY, ZERO_SUM_ENTROPY_WITH_TURNS = 0.005, 0.2, 0.1
+LEAST_KL, KL, AGENT_STEPS_FOR_KL = 0.02, 0.06, 2048
+ENTROPY, BOX_ENTROPY, ZERO_SUM_ENTROPY, ZERO_SUM_ENTROPY_WITH_TURNS = 0.05, 0.005, 0.2, 0.1
 MAGNET, MAGNET_EVERY, EVERY_FOR_OWN_MAGNET = 1.5, 4, 40
 
 Choices = dict[str, tuple[Any, str]]  # by key, a value and the reason for it
@@ -42,9 +44,12 @@ class Task:
         return budget_of(self.setup.config)
 
     @property
+    def agents(self) -> int:
+        return sum(len(group.agents) for group in self.setup.spec.groups.values())
+
+    @property
     def plays_itself(self) -> bool:
-        agents = sum(len(group.agents) for group in self.setup.spec.groups.values())
-        return agents > 1 and not self.setup.config.fixed
+        return self.agents > 1 and not self.setup.config.fixed
 
     @property
     def is_zero_sum_self_play(self) -> bool:
@@ -61,6 +66,7 @@ def with_learning_keys(plan: Plan, networks: Networks, setup: Setup) -> Plan:
     def choose(keys: PPOConfig, group: str) -> Choices:
         has_box = bool(networks.players[group].codec.means)
         choices = _horizon(keys, task) | _entropy(keys, task, has_box) | _magnet(keys, task)
+        choices["lr_kl"] = _kl_limit(plan.envs * plan.length * Ranks.current().size * task.agents)
         return {key: x for key, x in choices.items() if getattr(keys, key) == "auto"}
 
     common = choose(config.ppo, networks.trained[0])
@@ -103,6 +109,12 @@ def _horizon(keys: PPOConfig, task: Task) -> Choices:
     }
 
 
+def _kl_limit(agent_steps: int) -> tuple[float, str]:
+    """The fewer steps an update rests on, the more of its move is noise."""
+    limit = round(KL * sqrt(agent_steps / AGENT_STEPS_FOR_KL), 2)
+    return min(max(limit, LEAST_KL), KL), "lower for a small rollout"
+
+
 def _entropy(keys: PPOConfig, task: Task, has_box: bool) -> Choices:
     """The bonus explores early and then fades. A weight that the user has set holds."""
     if keys.entropy != "auto":
@@ -115,13 +127,9 @@ def _entropy(keys: PPOConfig, task: Task, has_box: bool) -> Choices:
     elif task.is_zero_sum_self_play:
         first = ZERO_SUM_ENTROPY, "the rewards sum to zero, so self-play must explore widely"
         final = (ZERO_SUM_ENTROPY_WITH_TURNS, floor) if turns else fades
-    elif turns:
-        first = final = ENTROPY, floor
     else:
-        weight = min(
-            max(round(ENTROPY * (task.steps / LONG_RUN) ** 0.25, 3), LEAST_ENTROPY), ENTROPY
-        )
-        first, final = (weight, "more where the run has time to explore"), fades
+        first = ENTROPY, "the usual weight for discrete actions"
+        final = (ENTROPY, floor) if turns else fades
     return {"entropy": first, "entropy_final": final}
 
 

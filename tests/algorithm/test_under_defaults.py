@@ -102,14 +102,14 @@ def test_the_rate_and_the_penalty_follow_the_kl_that_one_step_caused():
     old = kept[0].decisions["agent"].outputs.log_softmax(-1)
     kl = (old.exp() * (old - new.outputs.log_softmax(-1))).sum(-1).mean().item()
     assert metrics["update_kl/agent"] == pytest.approx(kl, rel=1e-4)
-    assert metrics["kl/agent"] == pytest.approx(0, abs=1e-6) and kl > 4 * 0.06
+    assert metrics["kl/agent"] == pytest.approx(0, abs=1e-6) and kl > 4 * 0.05
     assert (metrics["kl_penalty/agent"], metrics["lr_share/agent"]) == pytest.approx((0.3, 1 / 16))
 
 
 def test_one_step_per_update_is_held_near_the_kl_limit():
     history = run(default_trainer("mappo/spread", *ONE_STEP, "ppo.lr=0.4"), 12)
     assert history[-1]["lr_share/agent"] < 0.25
-    assert history[-1]["update_kl/agent"] < 2 * 0.06 < history[0]["update_kl/agent"]
+    assert history[-1]["update_kl/agent"] < 2 * 0.05 < history[0]["update_kl/agent"]
 
 
 def test_the_kl_limit_falls_with_the_schedule():

@@ -46,7 +46,7 @@ def test_a_groups_rates_are_logged():
 def test_a_groups_automatic_entropy_is_that_of_the_task():
     words = ("env.id=classic/tictactoe-v3", "ppo.entropy=0", "per_group.player.ppo.entropy=auto")
     with mappo.Trainer(tiny(*words, "rollout.workers=0")) as trainer:
-        assert trainer.config.per_group["player"].ppo.entropy == 0.025
+        assert trainer.config.per_group["player"].ppo.entropy == 0.05
 
 
 def test_training_each_side_in_turn_keeps_the_other_and_the_critic():

@@ -48,6 +48,11 @@ def test_lambda_follows_a_given_gamma_and_given_keys_stay():
     assert (keys.gamma, keys.gae_lambda, keys.entropy, keys.entropy_final) == (0.5, 0.3, 0.7, None)
 
 
+@pytest.mark.parametrize(("length", "limit"), [(8, 0.02), (64, 0.03), (256, 0.06), (1024, 0.06)])
+def test_the_kl_limit_grows_with_the_steps_of_an_update(length, limit):
+    assert chosen(Constant, {"rollout.length": length, "steps": 1}).lr_kl == limit
+
+
 class Declared(Duel):
     zero_sum = False
 
@@ -84,7 +89,7 @@ def test_a_run_under_max_seconds_does_not_count_on_all_its_steps():
 def test_the_critic_follows_the_rate_of_a_run_that_starts_from_a_stored_config():
     trained("steps=1", "run_dir=first")
     with mappo.Trainer(mappo.Config.load("first", "ppo.lr=1e-4")) as trainer:
-        assert dict(overview(trainer.parts))["update"].endswith("0.0001, the critic's 2e-05")
+        assert "0.0001, the critic's 2e-05," in dict(overview(trainer.parts))["update"]
 
 
 @pytest.mark.parametrize(
@@ -102,11 +107,10 @@ def test_the_critic_follows_the_rate_of_a_run_that_starts_from_a_stored_config()
         (Duel, ["fixed.agent_1=random"], (0.05, 0), (0, False)),
         (Declared, [], (0.05, 0), (0, False)),
         ("mappo/tag", [], (0.05, 0), (0, False)),
-        ("mappo/tag", ["steps=20000"], (0.025, 0), (0, False)),
         ("mappo/navigation", [], (0.005, 0), (0, False)),
     ],
 )
-def test_exploration_follows_the_rewards_the_actions_and_the_steps(env, words, entropies, magnets):
+def test_exploration_follows_the_rewards_and_the_actions(env, words, entropies, magnets):
     keys = chosen(env, *words)
     assert (keys.entropy, keys.entropy_final) == entropies
     assert (keys.magnet, keys.magnet_grows) == magnets
@@ -150,7 +154,7 @@ def test_a_group_with_other_actions_gets_its_own_weight_also_when_the_command_go
     metrics = first.step()
     first.save()
     first.close()
-    assert (metrics["entropy_weight"], metrics["entropy_weight/mover"]) == (0.025, 0.005)
+    assert (metrics["entropy_weight"], metrics["entropy_weight/mover"]) == (0.05, 0.005)
     with pytest.warns(mappo.MappoWarning, match="episodes restart"):
         trainer = mappo.Trainer(tiny(), env=Unlike, continue_run=True)
     with trainer:
