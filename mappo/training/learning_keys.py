@@ -1,4 +1,4 @@
-"""The discount, GAE's lambda, the KL limit and the exploration that `auto` stands for on one task."""
+"""The horizon, the KL limit and the exploration that `auto` stands for on one task."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
