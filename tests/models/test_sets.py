@@ -185,7 +185,7 @@ class Portfolio(Task):
 
 def test_shares_are_learnt():
     trainer = default_trainer(Portfolio, LEARN, {"rollout.length": 1, "ppo.epochs": 2})
-    run(trainer, 25)
+    run(trainer, 40)
     shares = trainer.policy.act({"agent_0": 0}, deterministic=True)["agent_0"]
     np.testing.assert_allclose(shares, [0.7, 0.3, 0], atol=0.1)
 

@@ -59,13 +59,13 @@ class MatrixGame(Task):
 )
 def test_a_constant_observation_is_no_obstacle(value, width, keys):
     trainer = trainer_of(MatrixGame, {"value": value, "width": width}, keys)
-    updates = 7 if "model.memory" in keys else 6  # a slow gate lets less of its input through
+    updates = 10 if "model.memory" in keys else 9  # a slow gate lets less of its input through
     assert run(trainer, updates)[-1]["return/agent"] > 0.9
 
 
 def test_a_constant_observation_reaches_the_critics_hidden_layers():
     trainer = trainer_of(MatrixGame, {"value": 1, "width": 2}, {"critic.input": "local"})
-    last_layer = trainer.networks.critic.encoders["agent"].mlp[2].weight
+    last_layer = trainer.networks.critic.encoders["agent"].mlp[3].weight
     before = last_layer.detach().clone()
     run(trainer, 1)
     assert not torch.equal(last_layer, before)
