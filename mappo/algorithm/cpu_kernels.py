@@ -15,7 +15,7 @@ from mappo.system.torch_state import products_keep_float32
 
 # Of one forward pass over a minibatch, for each step of a chunk and four more for the other layers
 # and the optimiser. With fewer, the 12 microseconds that each product takes to start undo the gain.
-FEWEST_MULTIPLICATIONS = 6_000_000
+FEWEST_MULTIPLICATIONS = 30_000_000
 
 
 def onednn_pays(multiplications: int, chunk: int) -> bool:
