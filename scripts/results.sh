@@ -32,15 +32,6 @@ baseline() { # PRESET, then who plays
 game() { # FOLDER PRESET, then more words
   three "games/$1" "${@:2}" --episodes 0
 }
-trial() { # FOLDER STEPS LENGTH, then the task: the general defaults, and one change at a time
-  local change adam=ppo.optimizer=adam
-  for change in ppo.optimizer=muon ppo.lr=1e-2 "$adam ppo.lr="{1e-3,3e-3,1e-2} \
-    'model.hidden=[128,128]' model.layer_norm=true ppo.epochs={2,8} rollout.length={$(($3 / 2)),$(($3 * 2))}; do
-    read -ra words <<<"$change"
-    three "defaults/$1/${change//[ \[\],]/_}" "${@:4}" "steps=$2" "${words[@]}" --episodes 0
-  done
-  mappo report "$out/defaults/$1" --out "$out/defaults-$1"
-}
 
 # The parts
 
@@ -117,17 +108,16 @@ games() {
   for run in "$out"/games/four{,-plain}/seed-?; do python scripts/against_mcts.py "$run" 100 200; done
 }
 
-defaults() {
-  trial speaker-listener 200000 32 env.id=mappo/speaker_listener
-  trial navigation 100000 32 env.id=mappo/navigation
-  trial cartpole 40000 64 env.id=CartPole-v1
-  trial foraging 200000 32 env.id=mappo/foraging env.kwargs.task=8x8-2p-2f
-  trial cheetah 40000 256 env.id=mamujoco/HalfCheetah-2x3
-  trial 2s3z 100000 32 env.id=smax/2s3z
+untuned() { # which also needs gym-invmgmt and stable-baselines3
+  local suite=(python scripts/suite.py --out "$out/suite" --against 5dd3adc)
+  "${suite[@]}" spread foraging warehouse cheetah overcooked smax leduc --seeds 10 11 12
+  "${suite[@]}" cartpole acrobot pendulum lander inventory speaker-listener crowd recall tictactoe \
+    rock-paper-scissors --seeds 30 31 32 --peer
+  "${suite[@]}" aside --seeds 10 11 12 --search
 }
 
-all=(2s3z 3s_vs_5z smacv2_5_units 5m_vs_6m other_maps rware foraging overcooked mamujoco ablations
-  presets baselines games defaults)
+all=(untuned 2s3z 3s_vs_5z smacv2_5_units 5m_vs_6m other_maps rware foraging overcooked mamujoco ablations
+  presets baselines games)
 for part in "$@"; do
   if [[ " ${all[*]} " != *" $part "* ]]; then
     echo "There is no part $part. Choose from: ${all[*]}" >&2
