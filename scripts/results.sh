@@ -27,7 +27,8 @@ battle() { # MAP STEPS
   three "benchmarks/$1" smax "env.id=smax/$1" "steps=$2" --greedy --episodes 1000
 }
 baseline() { # PRESET, then who plays
-  mappo eval "$out/presets/$1/seed-0" --episodes 500 "${@:2}"
+  local runs=("$out/presets/$1"/seed-*)
+  mappo eval "${runs[0]}" --episodes 500 "${@:2}"
 }
 game() { # FOLDER PRESET, then more words
   three "games/$1" "${@:2}" --episodes 0
@@ -39,8 +40,6 @@ game() { # FOLDER PRESET, then more words
 3s_vs_5z() { battle 3s_vs_5z 2e6; }
 smacv2_5_units() { battle smacv2_5_units 4e6; }
 5m_vs_6m() { battle 5m_vs_6m 5e6; }
-overcooked() { three benchmarks/overcooked overcooked --greedy --episodes 100; }
-mamujoco() { three benchmarks/mamujoco mamujoco --greedy --episodes 30; }
 
 other_maps() { # that the preset was not tuned on
   for map in 3s5z 10m_vs_11m; do
@@ -53,18 +52,13 @@ rware() {
   sampled benchmarks/rware env.id=rware-tiny-4ag-v2 --episodes 50
 }
 
-foraging() {
-  three benchmarks/foraging foraging --episodes 0
-  sampled benchmarks/foraging env.id=Foraging-2s-8x8-2p-2f-coop-v3 --episodes 500
-}
-
 ablations() {
   local ippo=(smax critic.input=local critic.own_observation=auto)
   three ablations/2s3z-local "${ippo[@]}" --greedy --episodes 1000
   three ablations/2s3z-local-0.95 "${ippo[@]}" ppo.gae_lambda=0.95 --greedy --episodes 300
-  three ablations/foraging foraging --episodes 0
-  three ablations/foraging-local foraging critic.input=local --episodes 0
-  three ablations/foraging-gru foraging model.memory=gru --episodes 0
+  three ablations/foraging foraging model.previous_action=true --episodes 0
+  three ablations/foraging-local foraging model.previous_action=true critic.input=local --episodes 0
+  three ablations/foraging-gru foraging model.previous_action=true model.memory=gru --episodes 0
 }
 
 presets() {
@@ -72,14 +66,14 @@ presets() {
   preset spread-gru --episodes 300 --eval ${mpe}spread-v4
   preset spread-best --episodes 500 --eval ${mpe}spread-v4
   preset spread-paper --episodes 300 --eval ${mpe}spread-v4
-  preset reference --episodes 500 --eval ${mpe}reference-v3
-  preset speaker-listener --episodes 500 --eval ${mpe}speaker_listener-v4
-  preset tag --episodes 200 --eval ${mpe}tag-v4 fixed.agent=random
-  preset navigation
-  preset recall --grid model.memory=gru,none
-  preset tictactoe --episodes 1000 --eval fixed.player_1=random
-  preset lbforaging --episodes 300
-  preset vmas-navigation
+  preset reference seed=10 --episodes 500 --eval ${mpe}reference-v3
+  preset speaker-listener seed=10 --episodes 500 --eval ${mpe}speaker_listener-v4
+  preset tag seed=10 --episodes 200 --eval ${mpe}tag-v4 fixed.agent=random
+  preset navigation seed=10
+  preset recall seed=10 --grid model.memory=gru,none
+  preset overcooked seed=10 --episodes 100
+  preset lbforaging seed=10 --episodes 300
+  preset vmas-navigation seed=10
   mappo report $out/presets --out $out/report
 }
 
@@ -90,7 +84,6 @@ baselines() {
   baseline speaker-listener ${mpe}speaker_listener-v4 fixed.speaker=random fixed.listener=random
   baseline speaker-listener ${mpe}speaker_listener-v4 fixed.speaker=$script:speaker fixed.listener=$script:listener
   baseline tag ${mpe}tag-v4 fixed.adversary=random fixed.agent=random
-  baseline tictactoe --episodes 1000 fixed.player_1=random fixed.player_2=random
   baseline lbforaging fixed.agent=random
   baseline vmas-navigation fixed.agent=random
 }
@@ -116,7 +109,7 @@ untuned() { # which also needs gym-invmgmt and stable-baselines3
   "${suite[@]}" aside --seeds 10 11 12 --search
 }
 
-all=(untuned 2s3z 3s_vs_5z smacv2_5_units 5m_vs_6m other_maps rware foraging overcooked mamujoco ablations
+all=(untuned 2s3z 3s_vs_5z smacv2_5_units 5m_vs_6m other_maps rware ablations
   presets baselines games)
 for part in "$@"; do
   if [[ " ${all[*]} " != *" $part "* ]]; then

@@ -8,7 +8,7 @@ EXPLOITABILITY = "exploitability"
 OPTIMUM = "the optimum"
 BOUND = "an upper bound"
 SCRIPT = "scripts/scripted.py"
-PRESET = "a preset in docs/results.md"
+PRESET = "a preset of commit 9372ab6"
 ZOO = "RL Baselines3 Zoo"
 
 
