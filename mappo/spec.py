@@ -152,6 +152,10 @@ class BatchedEnv(Protocol):
         """
 
 
+def agent_count(spec: EnvSpec) -> int:
+    return sum(len(group.agents) for group in spec.groups.values())
+
+
 def with_pictures_as(layout: Layout, spec: EnvSpec) -> EnvSpec:
     """Declare one layout for every array of three or more axes."""
     groups = {

@@ -18,7 +18,7 @@ from mappo.inference.scripted_player import ScriptedPlayer
 from mappo.inference.seeded_envs import SeededEnvs, own_global_randomness
 from mappo.models.players import Player
 from mappo.policy import Policy
-from mappo.spec import View
+from mappo.spec import View, agent_count
 from mappo.trees import tree_items
 
 LONGEST_EPISODE = 100_000
@@ -91,7 +91,7 @@ class Match:
 
     def width(self, episodes: int) -> int:
         """The fewest environments that need no more rounds than the largest batch would."""
-        agents = sum(len(group.agents) for group in self._spec.groups.values())
+        agents = agent_count(self._spec)
         most = 512 if self._source.batched else min(16, self._most_envs or 16)
         most = max(1, min(most, 8192 // agents))
         return ceil(episodes / ceil(episodes / most))

@@ -10,6 +10,7 @@ from typing import Any
 from mappo.config.keys import PPOConfig, for_group, own_keys
 from mappo.inference.players import Setup
 from mappo.models.networks import Networks
+from mappo.spec import agent_count
 from mappo.system.ranks import Ranks
 from mappo.training.episode_facts import EpisodeFacts, measure_episodes
 from mappo.training.plan import Plan
@@ -44,12 +45,8 @@ class Task:
         return budget_of(self.setup.config)
 
     @property
-    def agents(self) -> int:
-        return sum(len(group.agents) for group in self.setup.spec.groups.values())
-
-    @property
     def plays_itself(self) -> bool:
-        return self.agents > 1 and not self.setup.config.fixed
+        return agent_count(self.setup.spec) > 1 and not self.setup.config.fixed
 
     @property
     def is_zero_sum_self_play(self) -> bool:
@@ -62,11 +59,12 @@ class Task:
 def with_learning_keys(plan: Plan, networks: Networks, setup: Setup) -> Plan:
     """The common keys suit the first trained group. Another gets those that differ for it."""
     config, task = plan.config, Task(setup, partial(measure_episodes, networks, setup, plan.envs))
+    agent_steps = plan.envs * plan.length * Ranks.current().size * agent_count(plan.spec)
 
     def choose(keys: PPOConfig, group: str) -> Choices:
         has_box = bool(networks.players[group].codec.means)
         choices = _horizon(keys, task) | _entropy(keys, task, has_box) | _magnet(keys, task)
-        choices["lr_kl"] = _kl_limit(plan.envs * plan.length * Ranks.current().size * task.agents)
+        choices["lr_kl"] = _kl_limit(agent_steps)
         return {key: x for key, x in choices.items() if getattr(keys, key) == "auto"}
 
     common = choose(config.ppo, networks.trained[0])

@@ -34,7 +34,7 @@ from mappo.models.random_player import RandomPlayer
 from mappo.replay.choice import switched_off
 from mappo.run.best import MOST_CANDIDATES
 from mappo.spaces import flat_width
-from mappo.spec import EnvSpec, Slots, View
+from mappo.spec import EnvSpec, Slots, View, agent_count
 from mappo.system.torch_state import borrowed_torch_stream
 from mappo.trees import Tree, tree_items, tree_map
 
@@ -129,7 +129,7 @@ def estimate(config: Config, spec: EnvSpec, sizes: Sizes) -> Footprint:
     threads = _tape_threads(config, sizes)
     graphs = not cpu and config.cuda_graphs and config.replay != "off"
     weights = sum(x.weights for x in networks)
-    agents = sum(len(group.agents) for group in spec.groups.values())
+    agents = agent_count(spec)
 
     block = -(-cut.minibatch_chunks // cut.blocks) * cut.chunk
     activations = block * max(x.activations for x in networks)

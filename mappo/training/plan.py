@@ -19,7 +19,7 @@ from mappo.league.sides import LeagueSides, league_sides
 from mappo.models.features import LARGEST_SIDE, grid_leaves
 from mappo.models.networks import OwnModels
 from mappo.spaces import flat_width
-from mappo.spec import EnvSpec, GroupSpec
+from mappo.spec import EnvSpec, GroupSpec, agent_count
 from mappo.system.cpus import cpu_allowance, is_torchruns, local_ranks
 from mappo.system.devices import DeviceMemory, device_memory
 from mappo.system.ranks import Ranks
@@ -167,7 +167,7 @@ def _critic(
     config: Config, spec: EnvSpec, source: EnvSource, own: OwnModels
 ) -> dict[str, tuple[Any, str]]:
     keys, chosen = config.critic, dict[str, tuple[Any, str]]()
-    agents = sum(len(group.agents) for group in spec.groups.values())
+    agents = agent_count(spec)
     joint = sum(len(g.agents) * flat_width(g.observation_space) for g in spec.groups.values())
     state = None if spec.state_space is None else flat_width(spec.state_space)
     if keys.input == "state" and state is None:

@@ -10,7 +10,7 @@ import torch
 from mappo.adapters.source import EnvSource
 from mappo.config.keys import Config, RolloutConfig, is_from_preset
 from mappo.errors import UsageError
-from mappo.spec import EnvSpec
+from mappo.spec import EnvSpec, agent_count
 from mappo.system.ranks import Ranks
 
 UPDATES = 128  # that a run should get at least
@@ -46,7 +46,10 @@ def rollout_size(
     """This rank's environments, and their steps."""
     keys = _within_processes(config)
     envs, length = _for_budget(keys, budget_of(config), source)
-    fit, enough = min(MOST_BYTES, free_bytes // 4) // step_bytes, MOST_AGENT_STEPS // _agents(spec)
+    fit, enough = (
+        min(MOST_BYTES, free_bytes // 4) // step_bytes,
+        MOST_AGENT_STEPS // agent_count(spec),
+    )
     # A large team takes fewer environments. Only a lack of memory makes a rollout short.
     stages = ((min(fit, enough), 4, 64), (enough, 2, 64), (fit, 4, 16), (fit, 1, 2))
     for most, fewest_envs, shortest in stages:
@@ -65,19 +68,19 @@ def rollout_size(
 
 def epochs_for(config: Config, spec: EnvSpec, source: EnvSource) -> int:
     passes = BATCHED_PASSES if source.batched else PYTHON_PASSES
-    agent_steps = budget_of(config) * _agents(spec)
+    agent_steps = budget_of(config) * agent_count(spec)
     return _within(passes // agent_steps, FEWEST_EPOCHS, MOST_EPOCHS)
 
 
 def minibatches_for(rollout_steps: int, spec: EnvSpec) -> int:
     """`rollout_steps` are those of all ranks."""
-    count = _power_of_two(rollout_steps * _agents(spec) // MINIBATCH_AGENT_STEPS)
+    count = _power_of_two(rollout_steps * agent_count(spec) // MINIBATCH_AGENT_STEPS)
     return _within(count, FEWEST_MINIBATCHES, MOST_MINIBATCHES)
 
 
 def critic_share_for(minibatch_steps: float, spec: EnvSpec) -> float:
     """No KL limits a critic's steps, and with a small minibatch they would follow its noise."""
-    return min(1.0, round(sqrt(minibatch_steps * _agents(spec) / FULL_RATE_AGENT_STEPS), 2))
+    return min(1.0, round(sqrt(minibatch_steps * agent_count(spec) / FULL_RATE_AGENT_STEPS), 2))
 
 
 def _for_budget(keys: RolloutConfig, budget: int, source: EnvSource) -> tuple[int, int]:
@@ -122,10 +125,6 @@ def _grown_for_gpu(envs: int, length: int, budget: int, most_steps: int) -> int:
     while 2 * envs <= most:
         envs *= 2
     return envs
-
-
-def _agents(spec: EnvSpec) -> int:
-    return sum(len(group.agents) for group in spec.groups.values())
 
 
 def _power_of_two(most: int) -> int:
