@@ -1,4 +1,17 @@
 # MaMuJoCo's HalfCheetah 2x3, or with env.id=mamujoco/NAME another robot. Needs the extra mamujoco.
+# It is made for long runs. For a million steps or fewer, give only env.id and steps.
 env:
   id: mamujoco/HalfCheetah-2x3
-steps: 1_000_000
+steps: 5_000_000
+rollout: {envs: 32, length: 256}
+model: {hidden: [256, 256], log_std: -0.8}
+critic: {own_observation: false}  # the state has it all
+ppo:
+  lr: 4e-3
+  lr_kl: 0.03
+  gamma: 0.98  # a stride pays off soon, and Ant learned more slowly with a longer horizon
+  gae_lambda: 0.8
+  epochs: 2
+  minibatches: 4
+  entropy: 0.01
+  entropy_final: 0.0

@@ -30,6 +30,7 @@ smacv2_5_units() { battle smacv2_5_units 4e6; }
 smacv2_10_units() { battle smacv2_10_units 6e6; }
 5m_vs_6m() { battle 5m_vs_6m 5e6; }
 3s5z_vs_3s6z() { battle 3s5z_vs_3s6z 3e6; }
+27m_vs_30m() { battle 27m_vs_30m 6e5; }
 
 kitchens() {
   for layout in forced_coord counter_circuit; do
@@ -39,7 +40,8 @@ kitchens() {
 
 robots() { # in which each agent sees the whole state
   for robot in HalfCheetah-2x3 Ant-4x2; do
-    three benchmarks/$robot mamujoco env.id=mamujoco/$robot env.kwargs.agent_obsk=null steps=5e6 seed=40 --episodes 10
+    three benchmarks/$robot mamujoco env.id=scripts/whole_state.py:WholeState env.kwargs.robot=$robot \
+      seed=40 --episodes 100
   done
 }
 
@@ -90,7 +92,7 @@ untuned() { # which also needs gym-invmgmt and stable-baselines3
 }
 
 all=(untuned pogema cologne pistonball connector 2s3z 3s_vs_5z 3s5z_vs_3s6z smacv2_5_units
-  smacv2_10_units 5m_vs_6m kitchens robots poker spread)
+  smacv2_10_units 5m_vs_6m 27m_vs_30m kitchens robots poker spread)
 for part in "$@"; do
   if [[ " ${all[*]} " != *" $part "* ]]; then
     echo "There is no part $part. Choose from: ${all[*]}" >&2

@@ -7,6 +7,7 @@ import pytest
 
 from mappo.adapters import mamujoco
 from mappo.errors import UsageError
+from scripts.whole_state import WholeState
 from tests.support.playing import source_of
 from tests.support.trainers import default_trainer
 
@@ -71,3 +72,13 @@ def test_a_missing_package_gets_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium_robotics", None)
     with pytest.raises(UsageError, match=r"pip install gymnasium-robotics$"):
         source_of("mamujoco/Hopper-3x1")
+
+
+def test_the_benchmark_of_whole_states_keeps_each_leg_an_agent_of_its_own():
+    whole, split = WholeState("Ant-4x2"), mamujoco.make("Ant-4x2")
+    whole.reset(seed=3), split.reset(seed=3)
+    actions = {f"agent_{leg}": np.float32([leg / 4, -0.5]) for leg in range(4)}
+    seen, rewards, *_ = whole.step(actions)
+    assert rewards == split.step(actions)[1] and list(seen) == list(actions)
+    for observation in seen.values():
+        np.testing.assert_array_equal(observation, split.state())
