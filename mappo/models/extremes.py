@@ -58,7 +58,8 @@ def widened(extremes: Tensor, sample: Tensor, ranks: Ranks) -> Tensor:
 
     rare = ((others > NONE).sum(1, keepdim=True) + RARE - 3) // RARE  # none of one or two readings
     common = others.topk(others.shape[1] // RARE + 2, 1).values.gather(1, rare)
-    known = torch.cat([others.clamp(max=common), medians, *extremes[:, :, None]], 1)
+    within = others.clamp(-common.flip(0), common).where(others > NONE, NONE)
+    known = torch.cat([within, medians, *extremes[:, :, None]], 1)
     first = known.amax(1)
     is_lower = known < (first - _jitter(first))[:, None]
     return torch.stack([first, known.where(is_lower, NONE).amax(1)])
@@ -76,9 +77,9 @@ def ordinary_range(extremes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @replayable
-def reach(extremes: Tensor, mean: Tensor) -> Tensor:
-    """How far the second extremes lie beyond the mean."""
-    return torch.maximum(extremes[1, 0] - mean, extremes[1, 1] + mean)
+def reach(pair: Tensor, mean: Tensor) -> Tensor:
+    """How far the first or the second extremes, `[2, width]`, lie beyond the mean."""
+    return torch.maximum(pair[0] - mean, pair[1] + mean)
 
 
 @replayable

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mappo.models.extremes import NONE, ordinary_range, reach, widened
+from mappo.models.extremes import FAR, NONE, ordinary_range, reach, widened
 from mappo.models.moments import kept_moments
 from mappo.models.replayable import replayable
 from mappo.system.devices import has_float64
@@ -11,6 +11,7 @@ from mappo.system.ranks import ALONE, Ranks
 
 CLIP = 10.0  # of a standardised reading
 REACH = 8.0  # within which the second extremes stay, so that the clip merges no common values
+FORGETTING = 10  # times as fast as usual, which in a run's first updates is a fresh start
 LEAST_SPREAD = 1e-14  # with less, a feature is taken for a constant
 # As a share of the mean, about two steps of a reading's last digit. No scale is finer.
 ROUNDING, PRECISE_ROUNDING = 2e-7, 1e-14
@@ -75,9 +76,9 @@ class Normalizer(nn.Module):
 
         rows = ranks.sum(mask.sum())
         self.count += rows
-        # A marker can pass for a reading until real ones come. Then the statistics start anew.
-        spoilt = (self.mean - centre) ** 2 + self.variance > 2 * radius.double() ** 2
-        share = (count > 0) * torch.where(spoilt, 1, rows / self.count.clamp(min=1))
+        usual = rows / self.count.clamp(min=1)
+        ordinary = (radius.double() / FAR) ** 2 + mean**2 + variance
+        share = (count > 0) * self._share_of_batch(usual, centre, ordinary)
         step = mean + centre - self.mean
         self.mean.lerp_(mean + centre, share)
         self.variance.copy_((1 - share) * (self.variance + share * step**2) + share * variance)
@@ -89,11 +90,23 @@ class Normalizer(nn.Module):
             self.shift += self.origin
             self.origin.zero_()
 
+    def _share_of_batch(self, usual: Tensor, centre: Tensor, ordinary: Tensor) -> Tensor:
+        """Larger if the statistics lie much wider around the `centre` than `ordinary` readings do.
+
+        Then a marker has passed for a reading. To forget it at once would make its input jump, and
+        undo a trained policy. So it drifts out to the clip, where a fresh start cannot move it.
+        """
+        offset = (self.mean - centre) ** 2
+        spoilt = offset + self.variance > 2 * ordinary
+        is_out = (offset < self.variance) & (reach(self.extremes[0], self.mean) > CLIP * self.scale)
+        drifting = (FORGETTING * usual).clamp(max=1)
+        return torch.where(spoilt, torch.where(is_out, 1, drifting), usual)
+
     def _derive_shift_and_scale(self) -> None:
         if self.precise:
             self.origin.copy_(self.mean)
         self.shift.copy_(self.mean - self.origin)
         std = self.variance.sqrt()
         finest = self.mean.abs() * (PRECISE_ROUNDING if self.precise else ROUNDING)
-        scale = std.clamp(min=finest).clamp_(min=reach(self.extremes, self.mean) / REACH)
+        scale = std.clamp(min=finest).clamp_(min=reach(self.extremes[1], self.mean) / REACH)
         self.scale.copy_(scale.where(std > LEAST_SPREAD, 1))

@@ -155,3 +155,27 @@ def test_precise_and_plain_leaves_share_one_vector():
     both = torch.ones(2, dtype=torch.bool)
     featurizer.update(tree, both)
     assert torch.equal(featurizer(tree, both), torch.tensor([[-1.0, 1], [1, -1]]))
+
+
+def test_a_rare_reading_beside_a_common_value_does_not_make_a_marker_of_the_other():
+    """As with a contact force that is clipped at 1, and is nearly always either that or 0."""
+    x = (torch.rand(ROWS, 1) < 0.25).float()
+    late = x.where((torch.rand(ROWS, 1) > 0.03) | (x == 0), 0.99)
+    read = fitted(x, *(late.roll(shift) for shift in range(5)))
+    torch.testing.assert_close(read(x), standardised(x), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("marker", "others"), [(9999, []), (9999, [0, 0]), (0, [0, 0, 1]), (9999, [-9999, 1])]
+)
+def test_a_value_that_turns_out_late_to_be_a_marker_drifts_off_and_never_jumps(marker, others):
+    featurizer, everywhere = Featurizer(Box(-inf, inf, (1,)), True), torch.ones(240).bool()
+    early = torch.tensor([marker, *others]).float().repeat(240)[:240, None]
+    real, path = 1 + 0.01 * torch.rand(120, 1), []
+    late = torch.cat([early[:1].expand(120, 1), real])
+    for update in range(200):
+        featurizer.update(early if update < 100 else late, everywhere)
+        path.append(featurizer.moments(early[0]).item())
+    assert np.abs(np.diff(path)).max() < 0.5
+    assert abs(path[-1]) == 10
+    torch.testing.assert_close(featurizer.moments(real), standardised(real), atol=1e-3, rtol=0)

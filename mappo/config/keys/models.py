@@ -51,8 +51,11 @@ class ModelConfig(Section):
 
     A reading is left out if it lies about ten times further out than the feature's common values
     are spread. All such readings on one side look alike. A feature can have one frequent marker on
-    each side, and a second finite one counts as a reading. A large offset, as of a timestamp, needs
-    a `Box` of float64 or int64. A spread below 1e-14 is taken for rounding error.
+    each side, and a second finite one counts as a reading. If a value turns out to be a marker only
+    after the first ten updates, the statistics let go of it gradually, so that the policy keeps up.
+
+    A large offset, as of a timestamp, needs a `Box` of float64 or int64. A spread below 1e-14 is
+    taken for rounding error.
     """
     layout: dict[Text, Layout] = key(
         {}, "model.layout.PATH reads it as vector, channels_first, channels_last or items"
