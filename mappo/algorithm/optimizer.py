@@ -28,8 +28,10 @@ class Optimizer:
         max_norm: float | None,
         device: torch.device,
         also: "Optimizer | None" = None,  # whose parameters get a gradient from the same losses
+        decay: float = 0.0,  # the share that a step takes off each matrix, per unit of its rate
     ) -> None:
         self.eps, self.max_norm, self.device, self.also = eps, max_norm, device, also
+        self.decay = decay
         self.steps = torch.zeros((), dtype=torch.long, device=device)
         self.non_finite = torch.zeros((), dtype=torch.bool, device=device)  # in any step so far
         self.parameters: list[Tensor] = []  # those that train now
@@ -123,6 +125,9 @@ class Optimizer:
         changes, momenta = self._like_parameters(change), self._like_parameters(self.mean)
         hidden = [i for i, p in enumerate(self.parameters) if p in (self.hidden_weights or ())]
         muon.write_directions([momenta[i] for i in hidden], [changes[i] for i in hidden])
+        for parameter, own in zip(self.parameters, changes, strict=True):
+            if self.decay and parameter.dim() > 1:
+                own.add_(parameter, alpha=self.decay)
         change *= moving.mul_(lr)
         if self.parameters:
             torch._foreach_sub_(self.parameters, changes)

@@ -57,7 +57,9 @@ class ActorLearner:
         owned: Optimizer,
     ) -> None:
         self.networks, self.config = networks, config
-        self.optimizer = Optimizer(config.adam_eps, config.max_grad_norm, owned.device, owned)
+        self.optimizer = Optimizer(
+            config.adam_eps, config.max_grad_norm, owned.device, owned, config.weight_decay
+        )
         self.group, self.own_policy_loss, self.terms = group, terms.policy, terms.actor
         self.kl_weight = torch.full((), config.kl_penalty, device=owned.device)
         self.lr_share = torch.full((), FIRST_LR_SHARE if config.lr_kl else 1.0, device=owned.device)
@@ -236,7 +238,9 @@ class CriticLearner:
         owned: Optimizer,
     ) -> None:
         self.networks, self.config = networks, config
-        self.optimizer = Optimizer(config.adam_eps, config.max_grad_norm, owned.device, owned)
+        self.optimizer = Optimizer(
+            config.adam_eps, config.max_grad_norm, owned.device, owned, config.weight_decay
+        )
         self.configs, self.own_value_loss, self.terms = dict(configs), terms.value, terms.critic
         self.norm_name = "critic_grad_norm"
 

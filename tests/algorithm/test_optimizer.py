@@ -9,8 +9,8 @@ from mappo.algorithm.optimizer import Optimizer
 from tests.support.updates import take_step, weights
 
 
-def optimizer_of(parameters, eps=1e-5, max_norm=None):
-    optimizer = Optimizer(eps, max_norm, torch.device("cpu"))
+def optimizer_of(parameters, eps=1e-5, max_norm=None, decay=0.0):
+    optimizer = Optimizer(eps, max_norm, torch.device("cpu"), decay=decay)
     optimizer.follow(parameters)
     return optimizer
 
@@ -21,11 +21,13 @@ def model():
     return nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
 
 
-@pytest.mark.parametrize("max_norm", [None, 0.5, 1000])
-def test_it_is_torchs_adam_on_the_mean_over_rows(model, max_norm):
+@pytest.mark.parametrize(("max_norm", "decay"), [(None, 0), (0.5, 0), (1000, 0.3)])
+def test_it_is_torchs_adamw_on_the_mean_over_rows(model, max_norm, decay):
     twin = deepcopy(model)
-    ours = optimizer_of(model.parameters(), 1e-2, max_norm)
-    theirs = torch.optim.Adam(twin.parameters(), eps=1e-2)
+    ours = optimizer_of(model.parameters(), 1e-2, max_norm, decay)
+    matrices = {"params": [twin[0].weight, twin[2].weight], "weight_decay": decay}
+    biases = {"params": [twin[0].bias, twin[2].bias], "weight_decay": 0}
+    theirs = torch.optim.AdamW([matrices, biases], eps=1e-2)
     for step in range(12):
         x, lr = torch.randn(7, 3) * (1 + step), 0.05 / (1 + step)
         ours.gradient_sum += ours.gradient((model(x[:2]) - 1).square().sum(), torch.tensor(2.0))
@@ -33,7 +35,8 @@ def test_it_is_torchs_adam_on_the_mean_over_rows(model, max_norm):
         theirs.zero_grad()
         (twin(x) - 1).square().mean().backward()
         expected = nn.utils.clip_grad_norm_(twin.parameters(), max_norm or inf)
-        theirs.param_groups[0]["lr"] = lr
+        for group in theirs.param_groups:
+            group["lr"] = lr
         theirs.step()
         torch.testing.assert_close(norm, expected, rtol=1e-4, atol=1e-5)
         torch.testing.assert_close(weights(model), weights(twin))
@@ -42,7 +45,7 @@ def test_it_is_torchs_adam_on_the_mean_over_rows(model, max_norm):
 @pytest.mark.parametrize(("factor", "rows"), [(0, 0), (nan, 4), (inf, 4)])
 def test_a_step_with_no_rows_or_a_nan_leaves_no_trace(model, factor, rows):
     twin, x = deepcopy(model), torch.randn(4, 3)
-    skipping, plain = (optimizer_of(m.parameters(), 1e-5, 10) for m in (model, twin))
+    skipping, plain = (optimizer_of(m.parameters(), 1e-5, 10, decay=0.3) for m in (model, twin))
 
     def step(optimizer, module, factor=1, rows=4):
         take_step(optimizer, module(x).sum() * factor, rows, 0.1)
@@ -59,11 +62,11 @@ def test_a_step_with_no_rows_or_a_nan_leaves_no_trace(model, factor, rows):
 
 def test_frozen_and_unused_weights_stay(model):
     model[0].requires_grad_(False)
-    unused, before = nn.Parameter(torch.ones(2)), deepcopy(model)
-    optimizer = optimizer_of([*model.parameters(), unused])
+    unused, before = nn.Parameter(torch.ones(1, 2)), deepcopy(model)
+    optimizer = optimizer_of([*model.parameters(), unused], decay=0.3)
     take_step(optimizer, model(torch.ones(3)).sum(), 1, 0.1)
     assert torch.equal(weights(model[0]), weights(before[0]))
-    assert unused.tolist() == [1, 1]
+    assert unused.tolist() == [[1, 1]]
     assert model[2].bias.item() == pytest.approx(before[2].bias.item() - 0.1, abs=1e-5)
 
 

@@ -154,6 +154,13 @@ class PPOConfig(Section):
     """
     max_grad_norm: Positive | None = key(10.0, "Clip each network's gradient to this norm")
     adam_eps: Positive = key(1e-5, "Adam's epsilon")
+    weight_decay: NonNegative = key(
+        0.0, "Each step shrinks the weight matrices by this times the learning rate, as in AdamW"
+    )
+    """Over thousands of steps, noisy gradients add up in the weights, and the policy acts oddly in
+    states that it rarely meets. A decay of about 0.3 lets that noise fade. Biases, norms, a `Box`
+    action's deviation and a callback's modules do not decay. An optimiser of yours ignores it.
+    """
     block_steps: Count | Auto = key(
         "auto",
         "Environment steps per backward pass; a larger minibatch adds up its blocks",
