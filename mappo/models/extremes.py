@@ -77,9 +77,9 @@ def ordinary_range(extremes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @replayable
-def reach(pair: Tensor, mean: Tensor) -> Tensor:
-    """How far the first or the second extremes, `[2, width]`, lie beyond the mean."""
-    return torch.maximum(pair[0] - mean, pair[1] + mean)
+def beyond(pair: Tensor, middle: Tensor) -> Tensor:
+    """How far the first or the second extremes, `[2, width]`, lie above and below `middle`."""
+    return pair - torch.stack([middle, -middle])
 
 
 @replayable

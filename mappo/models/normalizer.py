@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mappo.models.extremes import FAR, NONE, ordinary_range, reach, widened
+from mappo.models.extremes import FAR, NONE, beyond, ordinary_range, widened
 from mappo.models.moments import kept_moments
 from mappo.models.replayable import replayable
 from mappo.system.devices import has_float64
@@ -77,8 +77,7 @@ class Normalizer(nn.Module):
         rows = ranks.sum(mask.sum())
         self.count += rows
         usual = rows / self.count.clamp(min=1)
-        ordinary = (radius.double() / FAR) ** 2 + mean**2 + variance
-        share = (count > 0) * self._share_of_batch(usual, centre, ordinary)
+        share = (count > 0) * self._share_of_batch(usual, centre, radius, mean**2 + variance)
         step = mean + centre - self.mean
         self.mean.lerp_(mean + centre, share)
         self.variance.copy_((1 - share) * (self.variance + share * step**2) + share * variance)
@@ -90,17 +89,19 @@ class Normalizer(nn.Module):
             self.shift += self.origin
             self.origin.zero_()
 
-    def _share_of_batch(self, usual: Tensor, centre: Tensor, ordinary: Tensor) -> Tensor:
-        """Larger if the statistics lie much wider around the `centre` than `ordinary` readings do.
+    def _share_of_batch(
+        self, usual: Tensor, centre: Tensor, radius: Tensor, square: Tensor
+    ) -> Tensor:
+        """Larger if the statistics lie much wider around `centre` than the batch's mean `square`.
 
         Then a marker has passed for a reading. To forget it at once would make its input jump, and
         undo a trained policy. So it drifts out to the clip, where a fresh start cannot move it.
         """
-        offset = (self.mean - centre) ** 2
-        spoilt = offset + self.variance > 2 * ordinary
-        is_out = (offset < self.variance) & (reach(self.extremes[0], self.mean) > CLIP * self.scale)
-        drifting = (FORGETTING * usual).clamp(max=1)
-        return torch.where(spoilt, torch.where(is_out, 1, drifting), usual)
+        offset, first = (self.mean - centre) ** 2, self.extremes[0]
+        spoilt = offset + self.variance > 2 * (square + (radius.double() / FAR) ** 2)
+        drifts = (beyond(first, centre) > radius) & (beyond(first, self.mean) < CLIP * self.scale)
+        faster = (FORGETTING * usual).clamp(max=1).where(drifts.any(0), 1)
+        return faster.where(spoilt, usual)
 
     def _derive_shift_and_scale(self) -> None:
         if self.precise:
@@ -108,5 +109,5 @@ class Normalizer(nn.Module):
         self.shift.copy_(self.mean - self.origin)
         std = self.variance.sqrt()
         finest = self.mean.abs() * (PRECISE_ROUNDING if self.precise else ROUNDING)
-        scale = std.clamp(min=finest).clamp_(min=reach(self.extremes[1], self.mean) / REACH)
-        self.scale.copy_(scale.where(std > LEAST_SPREAD, 1))
+        spread = std.clamp(min=beyond(self.extremes[1], self.mean).amax(0) / REACH)
+        self.scale.copy_(spread.clamp(min=finest).where(spread > LEAST_SPREAD, 1))

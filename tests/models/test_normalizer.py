@@ -166,7 +166,8 @@ def test_a_rare_reading_beside_a_common_value_does_not_make_a_marker_of_the_othe
 
 
 @pytest.mark.parametrize(
-    ("marker", "others"), [(9999, []), (9999, [0, 0]), (0, [0, 0, 1]), (9999, [-9999, 1])]
+    ("marker", "others"),
+    [(9999, []), (9999, [1, 1]), (0, [0, 0, 1]), (9999, [-9999, 1]), (0, [1, 1, 9999])],
 )
 def test_a_value_that_turns_out_late_to_be_a_marker_drifts_off_and_never_jumps(marker, others):
     featurizer, everywhere = Featurizer(Box(-inf, inf, (1,)), True), torch.ones(240).bool()
@@ -179,3 +180,8 @@ def test_a_value_that_turns_out_late_to_be_a_marker_drifts_off_and_never_jumps(m
     assert np.abs(np.diff(path)).max() < 0.5
     assert abs(path[-1]) == 10
     torch.testing.assert_close(featurizer.moments(real), standardised(real), atol=1e-3, rtol=0)
+
+
+def test_a_marker_stays_at_the_clip_while_the_other_readings_happen_to_be_equal():
+    two, three = (torch.tensor(x).repeat(50)[:, None] for x in ([0.0, 1], [0, 0.99, 1]))
+    assert fitted(*[two] * 20, three, *[two] * 20)(two)[:2].tolist() == [[-10], [0]]

@@ -158,8 +158,10 @@ class PPOConfig(Section):
         0.0, "Each step shrinks the weight matrices by this times the learning rate, as in AdamW"
     )
     """Over thousands of steps, noisy gradients add up in the weights, and the policy acts oddly in
-    states that it rarely meets. A decay of about 0.3 lets that noise fade. Biases, norms, a `Box`
-    action's deviation and a callback's modules do not decay. An optimiser of yours ignores it.
+    states that it rarely meets. A decay of about 0.3 lets that noise fade.
+
+    Parameters with one axis, such as biases and norms, do not decay, nor do a callback's modules.
+    The key does not apply to an optimiser from `make_optimizer`.
     """
     block_steps: Count | Auto = key(
         "auto",
