@@ -55,10 +55,10 @@ spread() {
 }
 
 poker() {
-  for name in kuhn leduc; do
-    three games/$name poker env.id=open_spiel/${name}_poker seed=40 --episodes 0
-    python scripts/exploitability.py $out/games/$name/seed-4?
-  done
+  three games/kuhn poker env.id=open_spiel/kuhn_poker steps=12e6 seed=40 --episodes 0
+  three games/leduc poker seed=40 --episodes 0
+  python scripts/exploitability.py $out/games/kuhn/seed-4?
+  python scripts/exploitability.py $out/games/leduc/seed-4?
 }
 
 pogema() { # in the environment that `make test` builds for it
