@@ -1,8 +1,8 @@
 """Which readings of a feature are ordinary, and which are glitches or markers such as 9999.
 
-All is told from a feature's *extremes*: the two highest and the two lowest distinct values that
-have been common so far. A marker is one value however often it comes, so the second ones lie among
-the real readings. A glitch is never common.
+All is told from a feature's *extremes*: the two highest and the two lowest distinct values so
+far. A marker is one value however often it comes, so the second ones lie among the real readings.
+A glitch is never common, so a rare reading counts only between values that have been.
 
 Extremes are `[2, 2, width]`: the first and then the second, each as the highest of `x` and of `-x`.
 """
@@ -18,6 +18,7 @@ from mappo.system.ranks import Ranks
 NONE = -1e300  # in the place of an extreme that has not come yet
 LARGEST = torch.finfo(torch.float32).max
 FAR = 10.0  # in widths of the range between the second extremes
+BEYOND_DOUBT = 50.0  # times as far, where a marker is told from rare readings alone
 SAMPLE = 64  # readings of each feature, from which a batch's extremes are taken
 TRIES = 16  # rows in which each of those is looked for
 RARE = 12  # at each end of a sample, one reading in so many is passed over
@@ -59,7 +60,19 @@ def widened(extremes: Tensor, sample: Tensor, ranks: Ranks) -> Tensor:
     rare = ((others > NONE).sum(1, keepdim=True) + RARE - 3) // RARE  # none of one or two readings
     common = others.topk(others.shape[1] // RARE + 2, 1).values.gather(1, rare)
     within = others.clamp(-common.flip(0), common).where(others > NONE, NONE)
-    known = torch.cat([within, medians, *extremes[:, :, None]], 1)
+    of_common = _including(extremes, torch.cat([within, medians], 1))
+    with_rare = _including(of_common, others.clamp(max=of_common[0, :, None]))
+
+    # A rare 0.99 says little against the 0 of a force that is clipped at 1, and much against 9999.
+    centre, radius = ordinary_range(with_rare)
+    out = beyond(with_rare[0], centre) / radius
+    return of_common.where(((out > 1) & (out < BEYOND_DOUBT)).any(0), with_rare)
+
+
+@replayable
+def _including(extremes: Tensor, values: Tensor) -> Tensor:
+    """With these values, `[2, count, width]`, of `x` and of `-x`."""
+    known = torch.cat([values, *extremes[:, :, None]], 1)
     first = known.amax(1)
     is_lower = known < (first - _jitter(first))[:, None]
     return torch.stack([first, known.where(is_lower, NONE).amax(1)])

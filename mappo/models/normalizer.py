@@ -99,9 +99,13 @@ class Normalizer(nn.Module):
         """
         offset, first = (self.mean - centre) ** 2, self.extremes[0]
         spoilt = offset + self.variance > 2 * (square + (radius.double() / FAR) ** 2)
-        drifts = (beyond(first, centre) > radius) & (beyond(first, self.mean) < CLIP * self.scale)
-        faster = (FORGETTING * usual).clamp(max=1).where(drifts.any(0), 1)
-        return faster.where(spoilt, usual)
+        out = beyond(first, centre)
+        drifts = (out > radius) & (beyond(first, self.mean) < CLIP * self.scale)
+        furthest = (out * drifts).amax(0) / self.scale
+        pace = (FORGETTING * usual).clamp(max=1)
+        # Where the marker's input is still small, the scale can shrink by far more in one step.
+        kept = (1 - pace) * (furthest / (furthest + pace)) ** 2
+        return (1 - kept).where(spoilt, usual)
 
     def _derive_shift_and_scale(self) -> None:
         if self.precise:

@@ -165,9 +165,32 @@ def test_a_rare_reading_beside_a_common_value_does_not_make_a_marker_of_the_othe
     torch.testing.assert_close(read(x), standardised(x), atol=0.01, rtol=0)
 
 
+def test_a_sparse_clipped_force_keeps_its_zero():
+    featurizer, everywhere = Featurizer(Box(0, 1, (16,)), True), torch.ones(1000).bool()
+    for _ in range(50):
+        size, touch = torch.rand(2, 1000, 16)
+        featurizer.update((50 * size).clamp(max=1) * (touch < 0.01), everywhere)
+        assert featurizer.moments(torch.zeros(16)).abs().max() < 0.2
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_marker_is_found_beside_one_common_value_and_rare_readings(sign):
+    value, is_rare, is_marked = torch.rand(3, 12, ROWS, 8)
+    read = fitted(*sign * (value * (is_rare < 0.03)).where(is_marked > 0.6, 9999))
+    shown = sign * read(sign * torch.tensor([0, 0.2, 0.4, 9999])[:, None].repeat(1, 8))
+    assert shown.diff(dim=0).min() > 1
+
+
 @pytest.mark.parametrize(
     ("marker", "others"),
-    [(9999, []), (9999, [1, 1]), (0, [0, 0, 1]), (9999, [-9999, 1]), (0, [1, 1, 9999])],
+    [
+        (9999, []),
+        (9999, [1, 1]),
+        (0, [0, 0, 1]),
+        (9999, [-9999, 1]),
+        (0, [1, 1, 9999]),
+        (9999, [0, 0]),
+    ],
 )
 def test_a_value_that_turns_out_late_to_be_a_marker_drifts_off_and_never_jumps(marker, others):
     featurizer, everywhere = Featurizer(Box(-inf, inf, (1,)), True), torch.ones(240).bool()
