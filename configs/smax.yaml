@@ -12,5 +12,6 @@ ppo:
   gae_lambda: 0.7
   epochs: 2
   minibatches: 2
+  weight_decay: 0.3  # without it, the team rarely finds a better tactic once it has one
   entropy: 0.05  # with less, the team settles on shooting without ever stepping back
   entropy_final: 0.005
