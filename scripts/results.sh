@@ -27,7 +27,7 @@ simulator() { # FOLDER, then keys and the words of mappo sweep
 2s3z() { battle 2s3z 5e5; }
 3s_vs_5z() { battle 3s_vs_5z 2e6; }
 smacv2_5_units() { battle smacv2_5_units 4e6; }
-smacv2_10_units() { battle smacv2_10_units 1e7; }
+smacv2_10_units() { battle smacv2_10_units 6e6; }
 5m_vs_6m() { battle 5m_vs_6m 5e6; }
 3s5z_vs_3s6z() { battle 3s5z_vs_3s6z 3e6; }
 27m_vs_30m() { battle 27m_vs_30m 6e5; }
