@@ -2,7 +2,8 @@
 
 All is told from a feature's *extremes*: the two highest and the two lowest distinct values so
 far. A marker is one value however often it comes, so the second ones lie among the real readings.
-A glitch is never common, so a rare reading counts only between values that have been.
+A glitch is never common, so a rare reading counts only between values that have been, and makes a
+marker of one of those only if that then lies `BEYOND_DOUBT`.
 
 Extremes are `[2, 2, width]`: the first and then the second, each as the highest of `x` and of `-x`.
 """
@@ -64,9 +65,16 @@ def widened(extremes: Tensor, sample: Tensor, ranks: Ranks) -> Tensor:
     with_rare = _including(of_common, others.clamp(max=of_common[0, :, None]))
 
     # A rare 0.99 says little against the 0 of a force that is clipped at 1, and much against 9999.
-    centre, radius = ordinary_range(with_rare)
-    out = beyond(with_rare[0], centre) / radius
-    return of_common.where(((out > 1) & (out < BEYOND_DOUBT)).any(0), with_rare)
+    before, after = _radii_out(of_common), _radii_out(with_rare)
+    is_doubtful = (before <= 1) & (after > 1) & (after < BEYOND_DOUBT)
+    return of_common.where(is_doubtful.any(0), with_rare)
+
+
+@replayable
+def _radii_out(extremes: Tensor) -> Tensor:
+    """How far out the first extremes lie. Above 1, they are markers."""
+    centre, radius = ordinary_range(extremes)
+    return beyond(extremes[0], centre) / radius
 
 
 @replayable

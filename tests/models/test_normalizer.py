@@ -173,6 +173,15 @@ def test_a_sparse_clipped_force_keeps_its_zero():
         assert featurizer.moments(torch.zeros(16)).abs().max() < 0.2
 
 
+def test_rare_readings_widen_the_range_beside_a_marker_that_is_known():
+    featurizer, everywhere = Featurizer(Box(-inf, inf, (32,)), True), torch.ones(1000).bool()
+    for _ in range(100):
+        size, touch, is_marked = torch.rand(3, 1000, 32)
+        featurizer.update((500 * size * (touch < 0.01)).where(is_marked > 0.3, 9999), everywhere)
+    shown = featurizer.moments(torch.tensor([0.0, 100, 250, 9999])[:, None].repeat(1, 32))
+    assert shown.diff(dim=0).min() > 0
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_marker_is_found_beside_one_common_value_and_rare_readings(sign):
     value, is_rare, is_marked = torch.rand(3, 12, ROWS, 8)

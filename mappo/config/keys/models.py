@@ -51,9 +51,10 @@ class ModelConfig(Section):
 
     A reading is left out if it lies about ten times further out than the feature's common values
     are spread. All such readings on one side look alike. A feature can have one frequent marker on
-    each side, and a second finite one counts as a reading. Rare readings add to that spread only if
-    they lie between common ones. If a value turns out to be a marker only after the first ten
-    updates, the statistics let go of it gradually, so that the policy keeps up.
+    each side, and a second finite one counts as a reading. Beside a single common value, so does
+    the first, unless rare readings lie between the two and the marker is some 500 times as far
+    out. If a value turns out to be a marker only after the first ten updates, the statistics let
+    go of it gradually, so that the policy keeps up.
 
     A large offset, as of a timestamp, needs a `Box` of float64 or int64. A spread below 1e-14 is
     taken for rounding error.
