@@ -49,7 +49,8 @@ def places_in(rows: RowsSpec, example: Any) -> tuple[Any, ...] | int | None:
             return np.shape(holder)[0] if len(np.shape(holder)) == axes else None
         if isinstance(holder, Mapping):
             kinds = set(map(stem_of, rows.keys))
-            return tuple(sorted((key for key in holder if stem_of(key) in kinds), key=number_of))
+            keys = sorted((key for key in holder if stem_of(key) in kinds), key=number_of)
+            return rows.keys if set(keys) == set(rows.keys) else tuple(keys)
         return len(holder)
     except (LookupError, TypeError, ValueError):  # whoever reads it says what is wrong
         return None
