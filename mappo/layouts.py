@@ -193,7 +193,7 @@ def assumed_layout(block: Block) -> Layout:
     if not block.keys:
         return VECTOR if block.is_plain else _picture_or_vector(leaves(block.space)[0])
     compound = isinstance(block.space, Dict | Tuple)
-    alike = compound or len({stem_of(key) for key in block.keys}) == 1  # unlike `place` and `speed`
+    alike = compound or are_numbered(block.keys)  # unlike `place` and `speed`
     inner = leaves(block.space)
     suits = sum(x.size for x in inner) > 1 and all(len(x.shape) < 2 for x in inner)
     suits &= not block.embedded  # the one-hots of items are stored whole
@@ -224,6 +224,11 @@ def _equal_parts(space: Dict | Tuple, path: Path) -> Iterator[tuple[str, tuple[A
 def stem_of(key: Any) -> str:
     """A key apart from its last number."""
     return re.sub(r"^[\W_]+|[\W_]+$", "", re.sub(r"[\W_]*\d+(?=\D*$)", "", str(key)))
+
+
+def are_numbered(keys: tuple[Any, ...]) -> bool:
+    """Whether they differ only in their numbers."""
+    return len(set(map(stem_of, keys))) <= 1
 
 
 def number_of(key: Any) -> int:

@@ -16,6 +16,7 @@ from mappo.layouts import (
     VECTOR,
     Layout,
     Layouts,
+    are_numbered,
     items_name,
     layout_name,
     layouts_in,
@@ -101,11 +102,15 @@ def output_sizes(actions: Space) -> list[int]:
 
 
 def assumed_outputs(space: Space, layouts: Layouts, actions: Space) -> Layout:
-    """A part of the action points at the only items that are as many as its outputs."""
+    """A part of the action points at the only items that are as many as its outputs.
+
+    Names such as `north` and `east` do not tell which output is whose, so none points at those.
+    """
     counts, found = item_counts(space, layouts, any_list=False), []
+    named = {x.name for x in structure(space, layouts).rows if not are_numbered(x.keys)}
     for size in output_sizes(actions):
         names = [name for name, count in counts.items() if count == size > 1]
-        found.append(names[0] if len(names) == 1 else size)
+        found.append(names[0] if len(names) == 1 and names[0] not in named else size)
     return "+".join(map(str, found)) if any(isinstance(x, str) for x in found) else VECTOR
 
 

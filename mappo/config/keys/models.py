@@ -74,16 +74,18 @@ class ModelConfig(Section):
 
     Equal parts are assumed to be items if there are four or more, and each holds several numbers
     but no table. Such parts may be unlike things after all, so each also keeps weights of its own.
-    The banner shows their `PATH`, such as `foe` for `foe_1` to `foe_5`, or `1-5` for those parts of
-    a `Tuple`.
+    The banner shows their `PATH`. It is that of the `Dict` or `Tuple` if that holds nothing else,
+    and otherwise ends in `foe` for `foe_1` to `foe_5`, or in `1-5` for those parts of a `Tuple`.
 
     `model.layout.outputs` takes terms in the order of the actor's outputs, each a number of
     ordinary outputs or a name of items. A list or a graph counts as its capacity, so mask its empty
-    places.
+    places. Parts with names instead of numbers come in the order of the space's `keys()`, which
+    Gymnasium may have sorted.
 
     A built-in actor plays with another number of items in `Policy.act`, in evaluation and under
     `init_from`, but not in `act_batch` or ONNX. That is refused with `model.previous_action`, if a
-    `Box` action points, or if the spaces do not show which items were added.
+    `Box` action points, if a `Tuple` or `Dict` has only one such part left, or if the spaces do not
+    show which items were added.
     """
     item_hidden: Numbers[Count] | None = key(
         None, "Widths of the layers for each of a fixed number of items; null goes by its size"
