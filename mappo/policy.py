@@ -291,11 +291,9 @@ class Policy:
                 f"{listing(group.agents)}. Set `groups` as in the run that trained it."
             )
         closest = self._roster.group_names.get(str(group.agents[0]), next(iter(self.groups)))
-        points = self.groups[closest].layouts.get(OUTPUTS)
-        why = f" (its actions follow its items, by model.layout.outputs={points})" if points else ""
         raise UsageError(
             f"The policy cannot play for {listing(group.agents)}: from training to here, "
-            f"{self._difference(closest, group)}{why}. Use an environment with the same spaces, "
+            f"{self._misfit(closest, group)}. Use an environment with the same spaces, "
             f"or name another player, as in fixed.{group.agents[0]}=random."
         )
 
@@ -332,10 +330,25 @@ class Policy:
         module = self.modules[name]
         if self._difference(name, group) is None:
             return module
-        if is_padded(module.group):
-            return None
-        wanted = resized_group(module, group.observation_space, group.layouts)
+        wanted = self._with_items_of(name, group)
         return None if self._difference(name, group, wanted) else resized(module, wanted)
+
+    def _with_items_of(self, name: str, group: GroupSpec) -> GroupSpec:
+        if is_padded((module := self.modules[name]).group):
+            return self.groups[name]
+        return resized_group(module, group.observation_space, group.layouts)
+
+    def _misfit(self, name: str, group: GroupSpec) -> str | None:
+        """What still differs once the actor has taken the group's number of items."""
+        wanted = self._with_items_of(name, group)
+        found = self._difference(name, group, wanted) or self._difference(name, group)
+        if points := wanted.layouts.get(OUTPUTS):
+            return f"{found} (its actions follow its items, by model.layout.outputs={points})"
+        if self._difference(name, wanted):
+            return (
+                f"{found} (to have its actions follow its items, train with model.layout.outputs)"
+            )
+        return found
 
     def _difference(self, name: str, group: GroupSpec, own: GroupSpec | None = None) -> str | None:
         pair = [own or self.groups[name], group]

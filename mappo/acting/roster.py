@@ -70,7 +70,8 @@ class Roster:
                 raise UsageError(
                     f"agent {agent!r}: the observation that holds the items {rows.name!r} has the "
                     f"size or the keys {given!r:.80}, and this policy takes {taken!r:.80}. Give "
-                    "the items that it was trained with."
+                    "the items that it was trained with, or see the key model.layout for when "
+                    "their number may change."
                 )
         return actor
 

@@ -21,6 +21,7 @@ from tests.support.updates import run
 
 pytestmark = pytest.mark.filterwarnings("error::mappo.errors.MappoWarning")
 PAIR, JOB = numbers(2), Dict(kind=Discrete(2), worth=numbers(1))
+COMPASS = ("north", "east", "south", "west")
 LEARN = {"threads": 1, "replay": "off", "rollout.envs": 256, "rollout.length": 4}
 
 
@@ -58,6 +59,8 @@ def test_the_parts_of_a_dict_go_by_their_numbers():
     [
         (Tuple([JOB] * 4), Discrete(4), "all"),
         (Tuple([JOB] * 4), Discrete(5), "vector"),
+        (Dict(numbered("job", 4)), Discrete(4), "all"),
+        (Dict(dict.fromkeys(COMPASS, JOB)), Discrete(4), "vector"),
         (Dict(jobs=Tuple([JOB] * 4)), Tuple([numbers(4), MultiDiscrete([3, 4])]), "3+jobs+jobs"),
         (Dict(**numbered("foe", 4), **numbered("friend", 4)), Discrete(4), "vector"),
         (Tuple([PAIR, Tuple([JOB] * 4)]), Tuple([Discrete(4), numbers(1)]), "part_1+1"),
@@ -161,6 +164,31 @@ def test_other_items_are_refused():
     wider = group("agent", 1, Tuple([numbers(3)] * 8), Discrete(8))["agent"]
     with pytest.raises(mappo.UsageError, match="cannot play for"):
         policy.actor_for(wider)
+
+
+def test_actions_that_do_not_follow_the_items_are_named_as_the_cause():
+    policy = small_trainer(BestJob, {"model.layout.outputs": "vector"}).policy
+    with pytest.raises(mappo.UsageError, match=r"action is Discrete\(5\).*train with model.layout"):
+        policy.actor_for(BestJob(1, "cpu", jobs=8).spec.groups["agent"])
+
+
+def test_named_items_may_be_given_in_any_order():
+    class Roads(BestJob):
+        def __init__(self, num_envs, device):
+            super().__init__(num_envs, device, jobs=4)
+            space = Dict({name: Tuple([PAIR]) for name in COMPASS})
+            self.spec = mappo.EnvSpec(group("agent", 1, space, Discrete(4)))
+
+        def observe(self):
+            jobs = super().observe()["agent"]
+            return {"agent": {name: (x,) for name, x in zip(COMPASS, jobs, strict=True)}}
+
+    policy = small_trainer(Roads, {"model.head_gain": 1}).policy
+    seen = {name: (np.float32([i, -i]),) for i, name in enumerate(COMPASS)}
+    given, by_name = (
+        policy.distribution({"agent_0": x}) for x in (seen, dict(sorted(seen.items())))
+    )
+    assert np.array_equal(given["agent_0"].probs, by_name["agent_0"].probs)
 
 
 def test_each_agent_is_given_as_many_choices_as_it_has_items():
