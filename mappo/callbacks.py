@@ -67,7 +67,8 @@ class Callback(KeepsArguments):
     def on_schedule(self, trainer: "Trainer", schedule: Schedule) -> None:
         """Called before each update, for each group's actor and then for the critic.
 
-        What you assign to `schedule.lr` and `schedule.entropy` holds for that update.
+        What you assign to `schedule.lr` and `schedule.entropy` holds for that update. An actor
+        still takes only the share of that rate which `ppo.lr_kl` allows, unless that key is null.
         """
 
     def on_advantages(self, trainer: "Trainer", batch: Estimates) -> None:
@@ -124,8 +125,9 @@ class Callback(KeepsArguments):
         parameters are frozen, thawed or replaced. Return `None` to keep the built-in optimiser.
 
         Yours gets the clipped gradient, is saved in checkpoints, and is never part of a CUDA graph.
-        Its rates are scaled as the schedule moves. To leave them to one of torch's schedulers, set
-        `ppo.lr_schedule=constant` and `ppo.lr_kl=null`.
+        Build it with the `lr` that you are given, since its rates are scaled as the schedule moves
+        from there. To leave them to one of torch's schedulers, set `ppo.lr_schedule=constant` and
+        `ppo.lr_kl=null`.
         """
         return None
 
