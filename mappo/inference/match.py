@@ -14,7 +14,6 @@ from mappo.inference.eval_config import most_envs
 from mappo.inference.fixed_players import ActorInMode, EarlierRun, mode_of
 from mappo.inference.players import Setup
 from mappo.inference.scorecard import PlayedStep, Scorecard
-from mappo.inference.scripted_player import ScriptedPlayer
 from mappo.inference.seeded_envs import SeededEnvs, own_global_randomness
 from mappo.models.players import Player
 from mappo.policy import Policy
@@ -166,7 +165,7 @@ def _for_match(player: Player, device: torch.device) -> Player | ActorInMode:
     """A fixed player, with nothing in it that a training also changes."""
     if isinstance(player, EarlierRun):
         return player.actor
-    return (player.anew() if isinstance(player, ScriptedPlayer) else player).to(device)
+    return player.anew().to(device)
 
 
 def _observed_bytes(view: View, env: int) -> Iterator[bytes]:

@@ -57,7 +57,6 @@ class ScriptedPlayer(Player):
         self._transformers = [Transformer.of(group, agent) for agent in group.agents]
 
     def anew(self) -> "ScriptedPlayer":
-        """The same script, for other environments."""
         return ScriptedPlayer(self.group, self._normalize, self._script)
 
     def step(

@@ -57,7 +57,10 @@ class League:
         self._sides, self._others, self._seed = sides, others, int(config.seed)
         self._steps_per_update = steps_per_update
         self.spread_over(config.schedule_steps or config.steps)
-        self.opponents = Opponents(networks, sides.agents, sides.trained, league_envs, generator)
+        lanes = max(min(config.league.lanes, league_envs // sides.trained), 1)
+        self.opponents = Opponents(
+            networks, sides.agents, sides.trained, league_envs, lanes, generator
+        )
         self._unjudged: list[np.ndarray] | None = []  # returns, until they show a competition
         self._build()
 
@@ -78,7 +81,8 @@ class League:
         busy = set(opponents.which[begun].tolist()) if self._who[:, 0].max() != NOBODY else set()
         random = np.random.default_rng(stream_seed(self._seed, "league", self._ranks.rank, steps))
         for number in sorted({0, 1} - busy):
-            self._bring_in(number, self._draw(random))
+            for seat in range(number, len(self._who), 2):
+                self._bring_in(seat, self._draw(random))
             opponents.newest.fill_(number)
         waiting = torch.arange(opponents.envs, device=first.device) // opponents.turns % 2
         opponents.which.copy_(opponents.which.where(begun, opponents.newest) if busy else waiting)
@@ -159,18 +163,15 @@ class League:
         members, half_life = size + len(self._others), HALF_LIFE * self._interval
         self.standings = Standings(size, members, sides.trained, len(sides.agents), half_life)
         # Snapshots are loaded into these, so that a replay finds their weights in the same place.
-        self._copies = [
-            {name: copied(x).requires_grad_(False) for name, x in actors.items()} for _ in range(2)
-        ]
-        envs = self.opponents.envs
-        self._kinds = [
-            [
-                Opponent(players, {name: x.initial_state(envs) for name, x in players.items()})
-                for players in (copies, *self._others.values())
-            ]
-            for copies in self._copies
-        ]
-        self._who = np.full((2, 2), NOBODY)  # each opponent's place, and its snapshot's step
+        self._copies, self._kinds = [], []
+        for start, stop in self.opponents.lanes:
+            others = [{k: x.anew() for k, x in each.items()} for each in self._others.values()]
+            for _ in range(2):
+                copies = {name: copied(x).requires_grad_(False) for name, x in actors.items()}
+                self._copies.append(copies)
+                self._kinds.append([_opponent(x, stop - start) for x in (copies, *others)])
+        # Each opponent's place, and its snapshot's step.
+        self._who = np.full((len(self._copies), 2), NOBODY)
         self._seat()
 
     def _follow_models(self) -> None:
@@ -190,11 +191,11 @@ class League:
             chances *= self.standings.hardness() + 1e-3  # so that old results are tried again
         return int(random.choice(len(chances), p=chances / chances.sum()))
 
-    def _bring_in(self, number: int, member: int) -> None:
-        self._who[number] = member, 0
+    def _bring_in(self, seat: int, member: int) -> None:
+        self._who[seat] = member, 0
         if member < self._config.size:
-            self._who[number, 1] = self.snapshots.steps[member]
-            self.snapshots.load(member, self._copies[number])
+            self._who[seat, 1] = self.snapshots.steps[member]
+            self.snapshots.load(member, self._copies[seat])
 
     def _seat(self) -> None:
         kinds = np.maximum(self._who[:, 0] - self._config.size + 1, 0)
@@ -208,7 +209,8 @@ class League:
         stays = np.append(self.snapshots.steps, np.zeros(len(self._others)))[member] == step
         returns = episodes.returns[episodes.ended].cpu().numpy()
         side = (side[env] + nth) % self._sides.trained
-        return Games(np.where(stays, member, NOBODY)[which], side, returns)
+        lane = np.searchsorted([stop for _, stop in self.opponents.lanes], env, "right")
+        return Games(np.where(stays, member, NOBODY)[2 * lane + which], side, returns)
 
     def _require_competition(self, returns: np.ndarray) -> None:
         """Only a run that has just begun is stopped. Rewards may take longer to come."""
@@ -231,3 +233,7 @@ class League:
         if early and (not named or np.allclose(returns, returns[:, :1])):
             raise UsageError(problem)
         warnings.warn(problem, MappoWarning, stacklevel=2)
+
+
+def _opponent(players: Mapping[str, Player], envs: int) -> Opponent:
+    return Opponent(dict(players), {name: x.initial_state(envs) for name, x in players.items()})

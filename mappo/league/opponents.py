@@ -19,7 +19,7 @@ from mappo.models.networks import Networks
 from mappo.models.players import ActorState, Player
 from mappo.models.replayable import replayable
 from mappo.spec import Slots, TimeStep, View
-from mappo.trees import tree_map, tree_where
+from mappo.trees import Tree, tree_map, tree_where
 
 
 @replayable
@@ -33,17 +33,25 @@ class Opponent:
 
 @replayable
 class Opponents:
-    """In each of the first `envs` environments, one side is played by one of two opponents.
+    """In each of the first `envs` environments, one side is played by an opponent.
 
-    New episodes go to the `newest`. The other one finishes its episodes, and is then replaced.
+    They are split into `lanes`, each with two opponents of its own. New episodes go to the
+    `newest`. The other one finishes its episodes, and is then replaced.
     """
 
     def __init__(
-        self, networks: Networks, sides: Sides, turns: int, envs: int, generator: torch.Generator
+        self,
+        networks: Networks,
+        sides: Sides,
+        turns: int,
+        envs: int,
+        lanes: int,
+        generator: torch.Generator,
     ) -> None:
         self.envs, self.generator, device = envs, generator, generator.device
+        self.lanes = [(i * envs // lanes, (i + 1) * envs // lanes) for i in range(lanes)]
         self.turns = turns  # the first so many sides go to the opponent in turn
-        self.playing: list[Opponent] = []
+        self.playing: list[Opponent] = []  # two for each lane
         self.newest = torch.zeros((), dtype=torch.long, device=device)
         self.which = torch.zeros(envs, dtype=torch.long, device=device)  # of the two, by episode
         self.side = torch.arange(envs, device=device) % turns  # the opponent's, by episode
@@ -81,29 +89,33 @@ class Opponents:
     def play(self, groups: dict[str, Slots], actions: Actions) -> Actions:
         """The learner's actions, with the opponents' put in where it is their side."""
         actions = dict(actions)
-        for name, side_of in self._side_of.items():
-            slots, chosen = tree_map(lambda x: x[: self.envs], (groups[name], actions[name]))
-            on_side = slots.acting & (side_of == self.side[:, None])
-            for number, opponent in enumerate(self.playing):
-                here = (self.which == number)[:, None]
-                acting, state = on_side & here, opponent.states[name]
-                own = replace(
-                    slots, acting=acting, first=slots.first & here
-                )  # both may be one script
-                step = opponent.players[name].step(own, state, self.generator)
-                store(state, slice(None), step.state)
-                chosen = tree_where(acting, step.action, chosen)
+        for name in self._side_of:
+            both = groups[name], actions[name]
+            parts = [self._play_in(lane, name, both) for lane in range(len(self.lanes))]
             actions[name] = tree_map(
-                lambda a, b: torch.cat([a, b[len(a) :]]), chosen, actions[name]
+                lambda own, *theirs: torch.cat([*theirs, own[self.envs :]]), actions[name], *parts
             )
         return actions
 
+    def _play_in(self, lane: int, name: str, both: tuple[Slots, Tree]) -> Tree:
+        envs = slice(*self.lanes[lane])
+        slots, chosen = tree_map(lambda x: x[envs], both)
+        on_side = slots.acting & (self._side_of[name] == self.side[envs, None])
+        for number, opponent in enumerate(self.playing[2 * lane : 2 * lane + 2]):
+            here = (self.which[envs] == number)[:, None]
+            acting, state = on_side & here, opponent.states[name]
+            own = replace(slots, acting=acting, first=slots.first & here)  # both may be one script
+            step = opponent.players[name].step(own, state, self.generator)
+            store(state, slice(None), step.state)
+            chosen = tree_where(acting, step.action, chosen)
+        return chosen
+
     def follow(self, rewards: dict[str, Tensor], done: Tensor) -> None:
         """After a step. Where an episode has ended, the opponent moves on to the next side."""
-        for opponent in self.playing:
+        for seat, opponent in enumerate(self.playing):
             for name, state in opponent.states.items():
                 if state.previous_reward is not None:
-                    state.previous_reward.add_(rewards[name][: self.envs])
+                    state.previous_reward.add_(rewards[name][slice(*self.lanes[seat // 2])])
         self.side.add_(done[: self.envs]).remainder_(self.turns)
         self.which.copy_(torch.where(done[: self.envs], self.newest, self.which))
 

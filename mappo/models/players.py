@@ -149,6 +149,10 @@ class Player(nn.Module):
         self.own_code = False  # whether any of the user's code takes part
         self.frozen = False  # whether its weights and its statistics stay as they are
 
+    def anew(self) -> "Player":
+        """The same player, for other environments."""
+        return self
+
     def real_entries(self, group: GroupSpec) -> Tensor:
         """`[A, numbers + means]` for some group with these spaces: which of the observation's
         standardised numbers, and which of the action's, are no padding.

@@ -137,7 +137,7 @@ def estimate(config: Config, spec: EnvSpec, sizes: Sizes) -> Footprint:
     held = min(GRADIENTS_AT_ONCE, cut.blocks * threads * len(networks)) if threads > 1 else 0
     gradients = held * weights // len(networks) + 2 * max(x.weights for x in networks)
     actors = weights - networks[-1].weights
-    copies = actors * (config.league.size + 2) if config.league.past else 0
+    copies = actors * (config.league.size + 2 * config.league.lanes) if config.league.past else 0
     copies += actors if config.ppo.magnet not in (0, "auto") else 0
     state = 3 * weights + copies  # with both moments
     return Footprint(

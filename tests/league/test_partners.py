@@ -36,6 +36,29 @@ def test_a_team_shares_its_partners_reward_while_the_logs_hold_the_learners_own(
     assert "league/rating" not in metrics
 
 
+class Giver:
+    """Gives at every step of its episode, provided that it is shown no other one."""
+
+    age = -1
+
+    def __call__(self, observation):
+        self.age += 1
+        return int(observation[0] == self.age)
+
+
+def miser(observation):
+    return 0
+
+
+def test_several_partners_play_at_once_and_each_is_credited_with_its_own_games():
+    others = {"giver": f"{__name__}:Giver", "miser": f"{__name__}:miser"}
+    keys = {"league.others": others, "rollout.envs": 37, "rollout.length": 3, "ppo.lr": 1e-9}
+    trainer = small_trainer(Gift, POOL, keys, {"env.kwargs.length": 3})
+    for metrics in run(trainer, 3):
+        gap = metrics["league/with/giver"] - metrics["league/with/miser"]
+        assert gap == pytest.approx(3 * 0.8 / 2, abs=0.4)
+
+
 def test_snapshots_serve_as_partners_for_a_team_of_three():
     keys = {"league.past": 0.5, "league.partners": True, "env.kwargs.max_cycles": 2}
     metrics = run(small_trainer("mappo/spread", keys, {"league.every_steps": 32}), 4)[-1]

@@ -61,14 +61,15 @@ class LeagueConfig(Section):
     past: Fraction = key(
         0.0, "The share of environments in which one of the pool plays one side; 0 is off"
     )
-    """Two members play at a time, and each is replaced by a new draw once its episodes have ended.
+    """Two rivals play at a time, and each is replaced by a new draw once its episodes have ended.
     Each has its own observation statistics and memory. A side under `fixed` stays with its fixed
     player, and at least two sides must be trained.
     """
     partners: Flag = key(False, "The pool's members are partners in a cooperative task, not rivals")
     """Each agent is a side, unless `league.sides` says otherwise, and a member of the pool plays
-    one side at a time. Under `env.reward=team`, a partner's reward counts towards the team's. There
-    are no ratings, so the return picks the best checkpoint.
+    one side at a time. Eight are drawn at once, each for its share of the environments. Under
+    `env.reward=team`, a partner's reward counts towards the team's. There are no ratings, so the
+    return picks the best checkpoint.
     """
     size: Annotated[int, Field(ge=0, le=256), NUMBER] = key(16, "The most snapshots in the pool")
     """A full pool drops the snapshot that leaves the smallest gap for its age. With 0, a pool of
@@ -97,6 +98,13 @@ class LeagueConfig(Section):
     """Such a player takes every side in turn, so a run must have trained them all. It plays in its
     own mode, while snapshots sample. A rollout in which it plays is not replayed from a CUDA graph.
     """
+
+    @property
+    def lanes(self) -> int:
+        """The most members that are drawn at once. Partners that came one by one would each teach
+        the learner their own habit, and it would keep that of the last.
+        """
+        return 8 if self.partners else 1
 
 
 class CheckpointConfig(Section):
