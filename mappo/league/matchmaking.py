@@ -163,9 +163,11 @@ class League:
         members, half_life = size + len(self._others), HALF_LIFE * self._interval
         self.standings = Standings(size, members, sides.trained, len(sides.agents), half_life)
         # Snapshots are loaded into these, so that a replay finds their weights in the same place.
-        self._copies, self._kinds = [], []
+        self._copies, self._kinds, device = [], [], self.opponents.which.device
         for start, stop in self.opponents.lanes:
-            others = [{k: x.anew() for k, x in each.items()} for each in self._others.values()]
+            others = [
+                {k: x.anew().to(device) for k, x in each.items()} for each in self._others.values()
+            ]
             for _ in range(2):
                 copies = {name: copied(x).requires_grad_(False) for name, x in actors.items()}
                 self._copies.append(copies)
